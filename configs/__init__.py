@@ -1,0 +1,1 @@
+"""Presets for `redpoll serve --config NAME`."""

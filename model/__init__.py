@@ -1,0 +1,1 @@
+"""Numbers only: checkpoints, tokenizers, programs and the back ends that run them."""

@@ -1,0 +1,32 @@
+"""Each architecture is a module whose `build` turns a checkpoint into a Program."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from redpoll.model.errors import StartupError
+
+if TYPE_CHECKING:
+    from redpoll.model.checkpoint import Checkpoint
+    from redpoll.model.program import Program
+
+# From config.json's model_type to a module's name, so that a model can be checked without importing torch.
+ARCHITECTURES = {"gpt2": "gpt2", "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama"}
+
+
+def architecture_of(config: dict[str, Any]) -> str:
+    model_type = str(config.get("model_type"))
+    if model_type not in ARCHITECTURES:
+        raise StartupError(f"the architecture {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[model_type]
+
+
+def build_program(checkpoint: Checkpoint) -> Program:
+    module = import_module(f"{__name__}.{architecture_of(checkpoint.config)}")
+    try:
+        return module.build(checkpoint)
+    except KeyError as error:
+        raise StartupError(f"config.json lacks {error}") from None
+    except (TypeError, ZeroDivisionError) as error:
+        raise StartupError(f"config.json holds a value of the wrong kind: {error}") from None

@@ -1,0 +1,93 @@
+"""The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3."""
+
+import math
+from typing import Any
+
+import torch
+
+from redpoll.model.checkpoint import Checkpoint, Weight
+from redpoll.model.errors import StartupError
+from redpoll.model.program import Activation, Norm, Program
+
+# What a key that config.json leaves out stands for.
+COMMON = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": QWEN,
+    "qwen3": QWEN | {"head_dim": 128},
+}
+
+
+def build(checkpoint: Checkpoint) -> Program:
+    family = checkpoint.config["model_type"]
+    config = COMMON | DEFAULTS[family] | checkpoint.config
+    width, inner, vocab_size = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    num_heads = config["num_attention_heads"]
+    num_kv_heads = config.get("num_key_value_heads") or num_heads
+    head_size = config.get("head_dim") or width // num_heads
+    query_width, kv_width = num_heads * head_size, num_kv_heads * head_size
+    activation = Activation.named(config["hidden_act"])
+    out_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
+    qkv_bias = out_bias or family == "qwen2"
+
+    def norm(name: str, size: int = width) -> Norm:
+        return Norm(checkpoint.vector(f"{name}.weight", size), None, config["rms_norm_eps"])
+
+    def dense(at: str, inputs: int, biased: bool, **outputs: int) -> tuple[Weight, torch.Tensor | None]:
+        """Projections of one input, side by side."""
+        sizes = {f"{at}.{name}_proj": size for name, size in outputs.items()}
+        weight = Weight.stack(*(checkpoint.matrix(f"{name}.weight", size, inputs) for name, size in sizes.items()))
+        if not biased:
+            return weight, None
+        return weight, torch.cat([checkpoint.vector(f"{name}.bias", size) for name, size in sizes.items()])
+
+    frequencies = rope_frequencies(config, head_size)
+    program = Program(num_heads, num_kv_heads, head_size, config["max_position_embeddings"], frequencies)
+    tokens = checkpoint.matrix("model.embed_tokens.weight", vocab_size, width)
+    x = program.embed(tokens)
+    for layer in range(config["num_hidden_layers"]):
+        at = f"model.layers.{layer}"
+        projection = dense(f"{at}.self_attn", width, qkv_bias, q=query_width, k=kv_width, v=kv_width)
+        qkv = program.linear(x, *projection, norm=norm(f"{at}.input_layernorm"))
+        head_norms = [norm(f"{at}.self_attn.{part}_norm", head_size) for part in "qk" if family == "qwen3"]
+        mixed = program.attention(qkv, head_size**-0.5, sliding_window(config, layer), *head_norms)
+        x = program.linear(mixed, *dense(f"{at}.self_attn", query_width, out_bias, o=width), residual=x)
+
+        projection = dense(f"{at}.mlp", width, mlp_bias, gate=inner, up=inner)
+        mlp_norm = norm(f"{at}.post_attention_layernorm")
+        up = program.linear(x, *projection, norm=mlp_norm, activation=activation, gated=True)
+        x = program.linear(up, *dense(f"{at}.mlp", inner, mlp_bias, down=width), residual=x)
+    head = tokens if config.get("tie_word_embeddings") else checkpoint.matrix("lm_head.weight", vocab_size, width)
+    program.head(x, head, norm("model.norm"))
+    return program
+
+
+def sliding_window(config: dict[str, Any], layer: int) -> int | None:
+    if config["model_type"] == "mistral":
+        return config["sliding_window"]
+    if not config.get("use_sliding_window"):
+        return None
+    kinds = config.get("layer_types")
+    slides = kinds[layer] == "sliding_attention" if kinds else layer >= config["max_window_layers"]
+    return config["sliding_window"] if slides else None
+
+
+def rope_frequencies(config: dict[str, Any], head_size: int) -> torch.Tensor:
+    rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if rope.get("partial_rotary_factor", 1) != 1 or rope.get("rope_interleaved"):
+        raise StartupError("partial or interleaved RoPE is not supported")
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+    match rope.get("rope_type") or rope.get("type") or "default":
+        case "default":
+            return frequencies
+        case "linear":
+            return frequencies / rope["factor"]
+        case "llama3":
+            # Waves that turn often within the trained context are kept, slow ones stretched, the rest blended.
+            turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            return torch.lerp(frequencies / rope["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+        case other:
+            raise StartupError(f"RoPE scaling of type {other!r} is not supported")

@@ -1,0 +1,1 @@
+"""Kernels in numba, walked by a team of threads in one call a step."""

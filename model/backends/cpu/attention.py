@@ -1,0 +1,136 @@
+"""Rotate, store and attend, over the paged cache.
+
+A block holds LANES tokens. For each layer and head it has the keys as one panel, [head_size][token],
+then the values as panels of [token][LANES]. So both of attention's products are the weights' tile.
+"""
+
+import numpy as np
+
+from redpoll.model.backends.cpu.functions import copy, exp, normalize, store_first
+from redpoll.model.backends.cpu.jit import inlined, kernel
+from redpoll.model.backends.cpu.simd import (
+    LANES,
+    TILE_ROWS,
+    Pointer,
+    floats,
+    ints,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+    where,
+)
+from redpoll.model.backends.cpu.tables import Record
+from redpoll.model.backends.cpu.tiles import multiply, multiply_paged
+
+
+@inlined
+def head_cache(step: Record, cache: Pointer, layer: int, head: int) -> Pointer:
+    """Where a key-value head starts in block 0."""
+    return cache + (layer * step.num_kv_heads + head) * step.head_stride
+
+
+@kernel
+def rotate_and_store(op: Record, step: Record, cache: Pointer, row: int, head: int, scratch: Pointer) -> None:
+    """Handle one key-value head of one row, and the queries that share it."""
+    size, group, position = step.head_size, step.num_heads // step.num_kv_heads, ints(step.positions)[row]
+    x, key, spare = floats(op.x) + row * op.x_stride, scratch, scratch + (size + LANES)
+    for query in range(head * group, (head + 1) * group):
+        y = floats(op.y) + (row * op.y_stride + query * size)
+        rotate(op, step, x + query * size, y, op.scale, position, spare)
+    rotate(op, step, x + (step.num_heads + head) * size, key, op.key_scale, position, spare)
+
+    block, lane = ints(step.blocks)[ints(step.tables)[row] + position // LANES], position % LANES
+    keys = head_cache(step, cache, op.layer, head) + block * step.block_stride
+    for k in range(size):
+        keys[k * LANES + lane] = key[k]
+    value = x + (step.num_heads + step.num_kv_heads + head) * size
+    for at in range(0, size, LANES):
+        store(keys + (step.key_size + (at + lane) * LANES), load(value + at))
+
+
+@kernel
+def rotate(op: Record, step: Record, x: Pointer, y: Pointer, scale: int, position: int, spare: Pointer) -> None:
+    """Write one head, normed if it has a `scale` and rotated if the model uses RoPE."""
+    size = step.head_size
+    if scale:
+        normalize(x, spare + LANES, size, floats(scale), False, floats(0), op.epsilon)
+        x = spare + LANES
+    if not step.rotations:
+        for at in range(0, size, LANES):
+            store_first(y + at, load(x + at), size - at, spare)
+        return
+    half, angles = size // 2, floats(step.rotations) + position * size
+    for at in range(0, half, LANES):
+        low, high, cos, sin = load(x + at), load(x + (half + at)), load(angles + at), load(angles + (half + at))
+        store_first(y + at, low * cos - high * sin, half - at, spare)
+        store_first(y + (half + at), high * cos + low * sin, half - at, spare)
+
+
+@inlined
+def plan_tiles(step: Record) -> None:
+    """Cut each sequence's queries, numbered row * group + head, into tiles."""
+    group, starts, tiles, count = step.num_heads // step.num_kv_heads, ints(step.starts), ints(step.tiles), 0
+    for sequence in range(step.num_sequences):
+        for query in range(starts[sequence] * group, starts[sequence + 1] * group, TILE_ROWS):
+            tiles[count] = query
+            count += 1
+    tiles[count] = step.num_rows * group
+    step.num_tiles = count
+
+
+@kernel
+def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scratch: Pointer) -> None:
+    """One tile of queries against one key-value head."""
+    size, group, positions = step.head_size, step.num_heads // step.num_kv_heads, ints(step.positions)
+    start = ints(step.tiles)[tile]
+    count = ints(step.tiles)[tile + 1] - start
+    first, last = max(positions[start // group] + 1 - op.window, 0), positions[(start + count - 1) // group] + 1
+    blocks, final = ints(step.blocks) + ints(step.tables)[start // group], (last - 1) // LANES
+    keys = head_cache(step, cache, op.layer, head)
+    values, spacing = keys + step.key_size, step.block_stride
+
+    query_stride, stride = -(-size // LANES) * LANES, ((final + 1) | 1) * LANES  # odd, to spread over the cache's sets
+    spare, sums, mixed = scratch, scratch + LANES, scratch + 2 * LANES
+    queries = mixed + TILE_ROWS * LANES
+    scores = queries + TILE_ROWS * query_stride
+
+    for index in range(count):
+        row, member = divmod(start + index, group)
+        copy(floats(op.x) + (row * op.x_stride + (head * group + member) * size), queries + index * query_stride, size)
+    for index in range(first // LANES, final + 1):
+        panel, ahead = keys + blocks[index] * spacing, keys + blocks[min(index + 1, final)] * spacing
+        multiply(count, (queries, query_stride, panel, size, scores + index * LANES, stride, ahead, LANES))
+    for index in range(count):
+        end = positions[(start + index) // group] + 1
+        sums[index] = soften(scores + index * stride, first, last, end - op.window, end, op.score_scale)
+    for at in range(0, size, LANES):
+        multiply_paged(count, (scores, stride, values + at * LANES, blocks, spacing, first, last, mixed))
+        for index in range(count):
+            row, member = divmod(start + index, group)
+            y = floats(op.y) + (row * op.y_stride + (head * group + member) * size + at)
+            store_first(y, load(mixed + index * LANES) * (np.float32(1) / sums[index]), size - at, spare)
+
+
+@inlined
+def soften(scores: Pointer, first: int, last: int, begin: int, end: int, scale: float) -> float:
+    """Turn scores[first:last] into weights, 0 outside [begin, end), and return their sum.
+
+    A key's lane is fixed by its position and the rest add exact zeros, so the tile's range changes no bit.
+    """
+    peaks = splat(-np.inf)
+    for at in range(first // LANES * LANES, last, LANES):
+        x = load(scores + at)
+        if at < begin or at + LANES > end:
+            x = where(lane_numbers() < begin - at, -np.inf, where(lane_numbers() < end - at, x, -np.inf))
+            store(scores + at, x)
+        peaks = maximum(x, peaks)
+    peak, sums = largest(peaks), splat(0.0)
+    for at in range(first // LANES * LANES, last, LANES):
+        weights = exp((load(scores + at) - peak) * scale)
+        store(scores + at, weights)
+        sums += weights
+    return total(sums)

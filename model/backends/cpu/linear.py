@@ -1,0 +1,97 @@
+"""Products with the packed weights, and lookups in them.
+
+Weights are packed in strips of two panels. A gated product pairs a gate's panel with the one that
+it multiplies, so a task, which is one strip for one block of rows, finishes its outputs alone.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from redpoll.model.backends.cpu.functions import activate
+from redpoll.model.backends.cpu.jit import inlined, kernel
+from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, floats, ints, lane_of, load, store
+from redpoll.model.backends.cpu.tables import Record
+from redpoll.model.backends.cpu.tiles import FEW_ROWS, multiply, multiply_two
+
+STRIP = 2 * LANES
+BLOCK_FLOATS = 96 * 1024  # a block of rows this large stays in the second-level cache beside a strip
+
+
+def in_strips(weight: torch.Tensor, gated: bool) -> torch.Tensor:
+    """[width, depth] -> [panel, LANES, depth], padded with zeros to whole strips."""
+    if not gated:
+        return F.pad(weight, (0, 0, 0, -len(weight) % STRIP)).unflatten(0, (-1, LANES))
+    halves = F.pad(weight.unflatten(0, (2, -1)), (0, 0, 0, -(len(weight) // 2) % LANES))
+    return halves.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 1)
+
+
+def pack(weight: torch.Tensor, gated: bool, out: torch.Tensor) -> None:
+    panels = in_strips(weight, gated)
+    if weight.dtype == torch.bfloat16:  # in the order that simd.load expects
+        panels = panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1)
+    else:
+        panels = panels.transpose(1, 2)
+    out.view(panels.shape).copy_(panels)
+
+
+@inlined
+def count_strips(width: int, gated: bool) -> int:
+    return -(-width // (LANES if gated else STRIP))
+
+
+@inlined
+def count_blocks(op: Record, rows: int) -> int:
+    return -(-rows // max(BLOCK_FLOATS // op.depth, 4 * TILE_ROWS))
+
+
+@kernel
+def linear(op: Record, weights: Pointer, rows: int, task: int, ahead: Pointer, sums: Pointer) -> None:
+    """Run one task, and prefetch the strip at `ahead` at an even pace meanwhile."""
+    block, strip = divmod(task, count_strips(op.width, op.gated))
+    depth, stride, panels = op.depth, op.x_stride, weights + (op.weight + strip * STRIP * op.depth)
+    if rows <= FEW_ROWS:
+        multiply_two(rows, (floats(op.x), stride, panels, depth, sums, ahead))
+        finish(op, sums, 0, rows, strip)
+        return
+    tiles, blocks = -(-rows // TILE_ROWS), count_blocks(op, rows)
+    first, last = tiles * block // blocks, tiles * (block + 1) // blocks
+    pace = -(-LANES // max(last - first, 1))
+    for tile in range(first, last):
+        row = rows * tile // tiles
+        count, x = rows * (tile + 1) // tiles - row, floats(op.x) + row * stride
+        for side in range(2):
+            panel, y = panels + side * LANES * depth, sums + side * LANES
+            multiply(count, (x, stride, panel, depth, y, STRIP, ahead, pace))
+            ahead = ahead + pace * depth
+        finish(op, sums, row, count, strip)
+
+
+@kernel
+def finish(op: Record, sums: Pointer, first_row: int, rows: int, strip: int) -> None:
+    """Apply the bias, activation, gate and residual to a tile's sums."""
+    bias = floats(op.bias) + strip * STRIP
+    for row in range(rows):
+        for side in range(1 if op.gated else 2):
+            y = activate(load(sums + (row * STRIP + side * LANES)) + load(bias + side * LANES), op.activation)
+            if op.gated:
+                y *= load(sums + (row * STRIP + LANES)) + load(bias + LANES)
+            at = (first_row + row) * op.y_stride + (strip if op.gated else 2 * strip + side) * LANES
+            if op.residual:
+                y += load(floats(op.residual) + at)
+            store(floats(op.y) + at, y)
+
+
+@kernel
+def embed(op: Record, step: Record, weights: Pointer, row: int) -> None:
+    """Look up a row's token, which is a column of the packed weights, and note it in the cache."""
+    token, position = ints(step.tokens)[row], ints(step.positions)[row]
+    block = ints(step.blocks)[ints(step.tables)[row] + position // LANES]
+    ints(step.history)[block * LANES + position % LANES] = token
+    y = floats(op.y) + row * op.y_stride
+    column = weights + (op.weight + token // LANES * LANES * op.width + lane_of(weights, token % LANES))
+    for k in range(op.width):
+        y[k] = column[k * LANES]
+    if op.positions >= 0:
+        column = weights + (op.positions + position // LANES * LANES * op.width + lane_of(weights, position % LANES))
+        for k in range(op.width):
+            y[k] += column[k * LANES]

@@ -1,0 +1,119 @@
+"""Turn a Program into packed weights, buffers and a table of ops."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from redpoll.model.backends.cpu.linear import STRIP, count_strips, in_strips, pack
+from redpoll.model.backends.cpu.memory import allocate
+from redpoll.model.backends.cpu.simd import LANES
+from redpoll.model.backends.cpu.tables import OP, Kind
+from redpoll.model.batch import Capacity
+from redpoll.model.program import Attend, Embed, Linear, Norm, Op, Program, Store, Value
+
+
+def stride_of(value: Value) -> int:
+    """Whole strips, and one line more, so that a column's rows fall in different sets of the cache."""
+    return -(-value.width // STRIP) * STRIP + 16
+
+
+class Lowering:
+    def __init__(self, program: Program, capacity: Capacity, dtype: torch.dtype) -> None:
+        self.capacity = capacity
+        self.owners = program.assign_buffers()
+        self.buffers: dict[object, torch.Tensor] = {}
+        self.vectors: list[torch.Tensor] = []  # the table holds only addresses
+        self.rows: list[dict[str, float]] = []
+        self._pack_weights(program, dtype)
+        for op in program.ops:
+            self._lower(op)
+        self._emit(Kind.SAMPLE, program.logits, self._buffer(program.logits), program.logits)
+
+        self.table = np.array([tuple(row.get(name, 0) for name in OP.names or ()) for row in self.rows], OP)
+        linears = np.flatnonzero(self.table["kind"] == Kind.LINEAR)
+        self.table["next_linear"][linears] = np.roll(linears, -1)
+
+    def _pack_weights(self, program: Program, dtype: torch.dtype) -> None:
+        gated = {op.weight for op in program.ops if isinstance(op, Linear) and op.gated}
+        sizes = {
+            weight: count_strips.py_func(weight.width >> (weight in gated), weight in gated) * STRIP * weight.depth
+            for weight in program.weights
+        }
+        self.offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        self.weights = allocate(sum(sizes.values()), dtype)
+        for weight, size in sizes.items():
+            pack(weight.read_as(dtype), weight in gated, self.weights[self.offsets[weight] :][:size])
+
+    def _lower(self, op: Op) -> None:
+        match op:
+            case Embed():
+                positions = self.offsets[op.positions] if op.positions else -1
+                self._emit(Kind.EMBED, op.out, 0, op.out, weight=self.offsets[op.tokens], positions=positions)
+            case Linear():
+                self._lower_linear(op)
+            case Store():
+                norms = self._norm(op.query_norm) | {"key_scale": self._norm(op.key_norm).get("scale", 0)}
+                self._emit(Kind.STORE, op.out, self._buffer(op.x), op.x, layer=op.layer, **norms)
+            case Attend():
+                fields = {"layer": op.layer, "window": op.window, "score_scale": op.scale}
+                self._emit(Kind.ATTEND, op.out, self._buffer(op.x), op.x, **fields)
+
+    def _lower_linear(self, op: Linear) -> None:
+        x = self._input(op.x, op.out, "x")
+        if op.norm:
+            x = self._emit_into("normed", Kind.NORM, Value(op.x.width, op.out.selected), x, **self._norm(op.norm))
+        bias = torch.zeros(op.weight.width) if op.bias is None else op.bias
+        self._emit(
+            Kind.LINEAR,
+            op.out,
+            x,
+            op.x,
+            depth=op.weight.depth,
+            weight=self.offsets[op.weight],
+            bias=self._vector(in_strips(bias[:, None], op.gated).flatten()),
+            activation=op.activation,
+            gated=op.gated,
+            residual=self._input(op.residual, op.out, "residual") if op.residual else 0,
+        )
+
+    def _input(self, value: Value, out: Value, role: str) -> int:
+        """The address of an input with the same rows as `out`."""
+        if out.selected and not value.selected:
+            return self._emit_into(role, Kind.SELECT, Value(value.width, selected=True), self._buffer(value))
+        return self._buffer(value)
+
+    def _emit_into(self, role: str, kind: Kind, out: Value, x: int, **fields: float) -> int:
+        """Add an op that the Program leaves implicit, writing to a buffer kept for `role`."""
+        y = self._buffer(out, role)
+        self._emit(kind, out, x, out, y=y, **fields)
+        return y
+
+    def _emit(self, kind: Kind, out: Value, x: int, x_like: Value, **fields: float) -> None:
+        y = fields.pop("y", 0) or self._buffer(out)
+        shape = {
+            "selected": out.selected,
+            "width": out.width,
+            "x_stride": stride_of(x_like),
+            "y_stride": stride_of(out),
+        }
+        self.rows.append({"kind": kind, "x": x, "y": y, **shape, **fields})
+
+    def _buffer(self, value: Value, role: str = "") -> int:
+        key = (role, value.width) if role else self.owners[value]
+        if key not in self.buffers:
+            rows = self.capacity.max_samples if value.selected and not role else self.capacity.max_rows
+            self.buffers[key] = allocate(rows * stride_of(value), torch.float32)
+        return self.buffers[key].data_ptr()
+
+    def _norm(self, norm: Norm | None) -> dict[str, float]:
+        if norm is None:
+            return {}
+        return {"scale": self._vector(norm.scale), "shift": self._vector(norm.shift), "epsilon": norm.epsilon}
+
+    def _vector(self, values: torch.Tensor | None) -> int:
+        if values is None:
+            return 0
+        self.vectors.append(F.pad(values, (0, LANES)))
+        return self.vectors[-1].data_ptr()

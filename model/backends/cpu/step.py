@@ -1,0 +1,99 @@
+"""Walk the table of ops, on every thread at once."""
+
+import numpy as np
+
+from redpoll.model.backends.cpu import threads
+from redpoll.model.backends.cpu.attention import attend, plan_tiles, rotate_and_store
+from redpoll.model.backends.cpu.functions import copy, normalize
+from redpoll.model.backends.cpu.jit import entry_point, inlined
+from redpoll.model.backends.cpu.linear import STRIP, count_blocks, count_strips, embed, linear
+from redpoll.model.backends.cpu.sampling import sample
+from redpoll.model.backends.cpu.simd import Pointer, floats, ints, longs
+from redpoll.model.backends.cpu.tables import Kind, Record
+
+
+@entry_point
+def work(
+    ops: np.ndarray, steps: np.ndarray, weights: Pointer, cache: Pointer, shared: np.ndarray, thread: int, team: int
+) -> None:
+    """Thread 0 runs one step. Any other helps with steps for as long as they keep coming."""
+    counters, step, phase = longs(shared.ctypes.data), steps[0], 0
+    if thread == 0:
+        plan_tiles(step)
+        threads.open_step(counters, team)
+    while True:
+        if thread:
+            phase = threads.join_step(counters, phase)
+            if not phase:
+                return
+        base = 0
+        for index in range(len(ops)):
+            base = share_op(ops, index, step, weights, cache, counters, thread, team, base)
+        if thread == 0:
+            threads.close_step(counters)
+            return
+        threads.leave_step(counters)
+
+
+@inlined
+def count_tasks(op: Record, step: Record, rows: int) -> int:
+    if op.kind == Kind.LINEAR.value:
+        return count_strips(op.width, op.gated) * count_blocks(op, rows)
+    if op.kind == Kind.STORE.value:
+        return step.num_kv_heads * rows
+    return step.num_kv_heads * step.num_tiles if op.kind == Kind.ATTEND.value else rows
+
+
+@inlined
+def share_op(
+    ops: np.ndarray,
+    index: int,
+    step: Record,
+    weights: Pointer,
+    cache: Pointer,
+    counters: Pointer,
+    thread: int,
+    team: int,
+    base: int,
+) -> int:
+    """Run tasks of one op, numbered from `base`, until none is left. Return the next op's base."""
+    op = ops[index]
+    rows = step.num_samples if op.selected else step.num_rows
+    count, done, scratch = count_tasks(op, step, rows), 0, step.scratch + thread * step.scratch_stride
+    for turn in range(team):
+        owner = (thread + turn) % team
+        start, end = base + count * owner // team, base + count * (owner + 1) // team
+        while True:
+            task = threads.claim(counters, owner, start, end)
+            if task == end:
+                break
+            if op.kind == Kind.LINEAR.value:
+                # Prefetch what this thread is likely to read next: the run's next strip, or its own next run.
+                coming, strip = op, task + 1 - base
+                if task + 1 == end:
+                    coming = ops[op.next_linear]
+                    strip = count_tasks(coming, step, rows) * thread // team
+                ahead = coming.weight + strip % count_strips(coming.width, coming.gated) * STRIP * coming.depth
+                linear(op, weights, rows, task - base, weights + ahead, floats(scratch))
+            else:
+                run_task(op, step, weights, cache, task - base, scratch)
+            done += 1
+    threads.finish_op(counters, done, base + count)
+    return base + count
+
+
+@inlined
+def run_task(op: Record, step: Record, weights: Pointer, cache: Pointer, task: int, scratch: int) -> None:
+    if op.kind == Kind.EMBED.value:
+        embed(op, step, weights, task)
+    elif op.kind == Kind.SELECT.value:
+        copy(floats(op.x) + ints(step.sample_rows)[task] * op.x_stride, floats(op.y) + task * op.y_stride, op.width)
+    elif op.kind == Kind.NORM.value:
+        x, y = floats(op.x) + task * op.x_stride, floats(op.y) + task * op.y_stride
+        normalize(x, y, op.width, floats(op.scale), op.shift != 0, floats(op.shift), op.epsilon)
+    elif op.kind == Kind.STORE.value:
+        rotate_and_store(op, step, cache, task % step.num_rows, task // step.num_rows, floats(scratch))
+    elif op.kind == Kind.ATTEND.value:
+        attend(op, step, cache, task % step.num_tiles, task // step.num_tiles, floats(scratch))
+    else:
+        sample(op, step, task, scratch)

@@ -1,0 +1,42 @@
+"""The records through which Python tells the kernels what to do. Arrays are given by address, 0 for none."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+Record = Any
+
+
+class Kind(IntEnum):
+    EMBED = 0
+    SELECT = 1
+    NORM = 2
+    LINEAR = 3
+    STORE = 4
+    ATTEND = 5
+    SAMPLE = 6
+
+
+def _record(integers: str, floats: str = "") -> np.dtype:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
+    return np.dtype(fields, align=True)
+
+
+# One op. `weight` and `positions` are offsets into the packed weights; rows are `stride` floats apart.
+OP = _record(
+    "kind selected x x_stride y y_stride width depth"
+    " weight positions next_linear bias activation gated residual"
+    " scale shift key_scale layer window",
+    "epsilon score_scale",
+)
+
+# What stays the same in every step, where the Result goes, and the step's Batch.
+STEP = _record(
+    "num_heads num_kv_heads head_size key_size block_stride head_stride rotations history scratch scratch_stride"
+    " sampled logprobs top_tokens top_logprobs edits tiles num_tiles"
+    " num_rows num_sequences num_samples tokens positions tables blocks starts sample_rows sampling targets"
+)
+
+# A sample's bias and mask.
+EDIT = _record("num_biases bias_tokens bias_values mask")

@@ -1,0 +1,112 @@
+"""How threads share a step.
+
+Tasks are numbered through the whole step. Each thread has a run of every op's tasks, which keeps its
+reads sequential, and takes from the others' runs when its own is done. So a step finishes even if a
+helper is asleep or has lost its core, and which thread runs a task changes no bit.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from redpoll.model.backends.cpu.jit import inlined
+from redpoll.model.backends.cpu.simd import Pointer, atomic_add, atomic_load, compare_and_swap, pause, yield_core
+
+# Offsets into the shared counters, each on cache lines of its own.
+SPACING = 16
+PHASE, PRESENT, FINISHED, CURSORS = (SPACING * line for line in range(4))  # PHASE is odd while a step is open
+SPINS = 200  # before a waiting thread offers its core to the HTTP process
+PATIENCE = 5000  # waits, a few milliseconds in all, before an idle helper sleeps
+
+
+@inlined
+def wait(waited: int) -> int:
+    if waited < SPINS:
+        pause()
+    else:
+        yield_core()
+    return waited + 1
+
+
+@inlined
+def claim(counters: Pointer, owner: int, start: int, end: int) -> int:
+    """Take the next task of an owner's run, or return `end`."""
+    cursor = counters + (CURSORS + owner * SPACING)
+    while True:
+        seen = atomic_load(cursor)
+        task = max(seen, start)
+        if task >= end or compare_and_swap(cursor, seen, task + 1):
+            return min(task, end)
+
+
+@inlined
+def finish_op(counters: Pointer, done: int, end: int) -> None:
+    """Report `done` tasks, and wait for every task before `end`."""
+    if done:
+        atomic_add(counters + FINISHED, done)
+    waited = 0
+    while atomic_load(counters + FINISHED) < end:
+        waited = wait(waited)
+
+
+@inlined
+def open_step(counters: Pointer, num_threads: int) -> None:
+    for line in range(num_threads + 1):
+        counters[FINISHED + line * SPACING] = 0
+    atomic_add(counters + PHASE, 1)
+
+
+@inlined
+def close_step(counters: Pointer) -> None:
+    """Wait until no helper reads the step, so that the next may overwrite it."""
+    atomic_add(counters + PHASE, 1)
+    waited = 0
+    while atomic_load(counters + PRESENT):
+        waited = wait(waited)
+
+
+@inlined
+def join_step(counters: Pointer, previous: int) -> int:
+    """Wait for a step other than `previous` and return its phase, or 0 if none comes soon."""
+    waited = 0
+    while waited < PATIENCE:
+        phase = atomic_load(counters + PHASE)
+        if phase % 2 and phase != previous:
+            atomic_add(counters + PRESENT, 1)
+            if atomic_load(counters + PHASE) == phase:
+                return phase
+            leave_step(counters)
+        waited = wait(waited)
+    return 0
+
+
+@inlined
+def leave_step(counters: Pointer) -> None:
+    atomic_add(counters + PRESENT, -1)
+
+
+class Team:
+    """The caller is thread 0. The helpers end when the team is dropped."""
+
+    def __init__(self, num_threads: int, work: Callable[..., None]) -> None:
+        counters = np.zeros(CURSORS + num_threads * SPACING, np.int64)
+        self.work = lambda thread: work(counters, thread, num_threads)
+        self.alarms = [threading.Event() for _ in range(num_threads - 1)]
+        dropped = threading.Event()
+        for thread, alarm in enumerate(self.alarms, 1):
+            threading.Thread(target=_help, args=(self.work, thread, alarm, dropped), daemon=True).start()
+        weakref.finalize(self, lambda events: [event.set() for event in events], [dropped, *self.alarms])
+
+    def run(self) -> None:
+        for alarm in self.alarms:
+            if not alarm.is_set():
+                alarm.set()
+        self.work(0)
+
+
+def _help(work: Callable[[int], None], thread: int, alarm: threading.Event, dropped: threading.Event) -> None:
+    while alarm.wait() and not dropped.is_set():
+        alarm.clear()
+        work(thread)

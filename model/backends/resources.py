@@ -1,0 +1,70 @@
+"""How many cores and bytes there are, and how large a cache they allow."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from redpoll.model.batch import Capacity
+from redpoll.model.errors import StartupError
+from redpoll.model.options import BackendOptions
+from redpoll.model.program import Program
+
+GIB = 2**30
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def cgroup_numbers(*names: str) -> list[int]:
+    """The numbers in a container's control files. There are none if it sets no limit."""
+    words = [word for name in names if (CGROUP / name).exists() for word in (CGROUP / name).read_text().split()]
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def available_cores() -> int:
+    """Threads beyond the CPU quota are throttled, and the others then wait for them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if quota := cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        cores = min(cores, quota[0] // quota[1])
+    return max(1, min(cores, psutil.cpu_count(logical=False) or cores))
+
+
+def available_memory() -> int:
+    limits = cgroup_numbers("memory.max", "memory/memory.limit_in_bytes")
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
+
+
+def plan_capacity(
+    program: Program,
+    options: BackendOptions,
+    *,
+    item_size: int,
+    block_size: int,
+    max_rows: int,
+    max_samples: int,
+    free_bytes: int,
+    cache_share: float,
+) -> Capacity:
+    """Size the cache at `cache_share` of what the weights leave. One full context must always fit."""
+    context = options.max_context or program.max_positions
+    if context > program.max_positions:
+        raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
+    weight_bytes = item_size * sum(weight.width * weight.depth for weight in program.weights)
+    block_bytes = item_size * 2 * program.num_layers * program.num_kv_heads * program.head_size * block_size
+    fitting = (free_bytes - weight_bytes) // block_bytes
+    if fitting < 1:
+        raise StartupError(
+            f"not enough memory: the weights need {weight_bytes / GIB:.2f} GiB and {free_bytes / GIB:.2f} GiB is free"
+        )
+    one_context = -(-context // block_size)
+    if options.cache_tokens:
+        num_blocks = -(-options.cache_tokens // block_size)
+        if num_blocks > fitting:
+            raise StartupError(f"not enough memory for that cache: use --cache-tokens {fitting * block_size} or less")
+    else:
+        num_blocks = min(fitting, max(one_context, min(int(fitting * cache_share), 2 * max_samples * one_context)))
+    if num_blocks < one_context:
+        tokens = num_blocks * block_size
+        raise StartupError(f"the cache has no memory for a context of {context} tokens: use --max-context {tokens}")
+    max_rows = options.step_tokens or max_rows
+    return Capacity(context, block_size, num_blocks, max_rows, min(max_samples, max_rows))

@@ -1,0 +1,78 @@
+"""One step's input and result, as plain arrays, and what the engine needs of a back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+MAX_TOP_LOGPROBS = 20
+
+# How one row is sampled. Every field has four bytes, so that a GPU kernel can read a row as words.
+SAMPLING = np.dtype(
+    [
+        ("seed_low", "i4"),
+        ("seed_high", "i4"),
+        ("top_k", "i4"),  # 0 keeps every token
+        ("num_prompt", "i4"),  # the frequency and presence penalties skip this many tokens
+        ("num_top", "i4"),  # how many of the likeliest tokens to report; -1 for no logprobs at all
+        ("temperature", "f4"),  # 0 is greedy
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("repetition_penalty", "f4"),
+        ("frequency_penalty", "f4"),
+        ("presence_penalty", "f4"),
+    ]
+)
+
+
+class Bias(NamedTuple):
+    tokens: np.ndarray  # int32, distinct
+    values: np.ndarray  # float32
+
+
+@dataclass(slots=True)
+class Batch:
+    """A row is one token to compute; a sample is a row whose next token is wanted. Integers are int32.
+
+    The cache keeps each position's token beside its keys and values, so a back end finds the
+    history for the penalties there, and holds no state about a request.
+    """
+
+    tokens: np.ndarray  # [row]; -1 - n stands for the token that sample n of the previous step drew
+    positions: np.ndarray  # [row]
+    tables: np.ndarray  # [row]: where its sequence's blocks start in `blocks`
+    blocks: np.ndarray  # every sequence's cache blocks, end to end
+    starts: np.ndarray  # [sequence + 1]: each sequence's first row, then the number of rows
+    copies: list[tuple[int, int]]  # blocks to copy first, (from, to), in this order
+    sample_rows: np.ndarray  # [sample]
+    sampling: np.ndarray  # [sample], of SAMPLING
+    targets: np.ndarray  # [sample]: a token to score in place of drawing one, or -1
+    biases: dict[int, Bias]  # by sample
+    masks: dict[int, np.ndarray]  # by sample; a set bit allows a token, 32 to an int32
+
+
+class Result(NamedTuple):
+    """By sample. The arrays may be overwritten by the next step but one, or the next if steps do not overlap."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray  # the model's own; NaN if its logits were not finite, else 0 if not asked for
+    top_tokens: np.ndarray  # [sample, MAX_TOP_LOGPROBS], likeliest first
+    top_logprobs: np.ndarray
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_context: int
+    block_size: int
+    num_blocks: int
+    max_rows: int  # in a step
+    max_samples: int  # in a step; also the most sequences that run at once
+
+
+class Backend(Protocol):
+    capacity: Capacity
+    overlaps: bool  # whether `launch` returns before the step is done
+
+    def launch(self, batch: Batch) -> Callable[[], Result]:
+        """Start a step. Calling what it returns waits for the result."""

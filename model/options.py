@@ -1,0 +1,19 @@
+"""What an operator may choose about how a model runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+BackendName = Literal["auto", "reference", "cpu", "cuda"]
+DtypeName = Literal["auto", "float32"]
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    """None leaves a choice to the model, the machine or the back end."""
+
+    backend: BackendName = "auto"
+    dtype: DtypeName = "auto"
+    max_context: int | None = None
+    cache_tokens: int | None = None
+    step_tokens: int | None = None
+    threads: int | None = None

@@ -1,0 +1,1 @@
+"""The engine, and everything between it and a client."""

@@ -1,0 +1,47 @@
+"""Errors in OpenAI's shape. They are short, and never echo the input."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+
+class ApiError(HTTPException):
+    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
+        super().__init__(status, message)
+        self.param, self.code = param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status_code, self.headers)
+
+
+def from_validation(error: RequestValidationError) -> ApiError:
+    # Among a union's complaints, the deepest is about the form that the client meant.
+    problem = max(error.errors()[:20], key=lambda each: len(each["loc"]))
+    path = [str(part) for part in problem["loc"][1:]]
+    if not path:
+        return ApiError("The request body must be a JSON object.")
+    # pydantic names a union's members in the path, and a dict's keys are the client's text.
+    param = ".".join(part for part in path if (part.isidentifier() or part.isdigit()) and part not in ("str", "int"))
+    message = problem["msg"].removeprefix("Value error, ")
+    return ApiError(f"Invalid '{param[:100]}': {message[:200]}.", param[:100])
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> JSONResponse:
+        if isinstance(error, RequestValidationError):
+            error = from_validation(error)
+        if isinstance(error, ApiError):
+            return error.response()
+        if isinstance(error, HTTPException):
+            return JSONResponse(ApiError(error.detail).body(), error.status_code, error.headers)
+        return ApiError("The server failed to handle the request.", status=500).response()
+
+    for kind in (RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, handle)

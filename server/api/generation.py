@@ -1,0 +1,134 @@
+"""The one path from validated prompts to deltas of text. Every generating route translates to and from it."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+from redpoll.server.api.errors import ApiError
+from redpoll.server.api.limits import MAX_CHOICES
+from redpoll.server.api.schemas import SamplingFields
+from redpoll.server.api.served import ServedModel
+from redpoll.server.engine.protocol import Request, Sampling, Update
+from redpoll.server.text.choice import Choice, Delta
+from redpoll.server.text.profile import SAMPLING_DEFAULTS
+
+
+@dataclass
+class Job:
+    """What a route works out from its own fields."""
+
+    prompts: list[list[int]]
+    param: str  # the field that they came from
+    max_tokens: int | None
+    default_max_tokens: int | None = None  # None runs to the end of the context
+    top_logprobs: int | None = None
+    score_prompt: bool = False
+    is_reply: bool = False  # the text starts afresh, and does not continue the prompt
+    stops: list[str] = field(default_factory=list)
+
+
+class Generation:
+    """Building one validates it. Nothing reaches the engine until `deltas` is read."""
+
+    def __init__(self, model: ServedModel, fields: SamplingFields, job: Job) -> None:
+        self.model, self.n = model, fields.n
+        if len(job.prompts) * fields.n > MAX_CHOICES:
+            raise ApiError(f"The number of prompts times 'n' must be at most {MAX_CHOICES}.", "n")
+        model.check_ids(fields.stop_token_ids, "stop_token_ids")
+        sampling = choose_sampling(model, fields, job.top_logprobs)
+        end_tokens = frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else model.text.end_tokens)
+        stops = ([fields.stop] if isinstance(fields.stop, str) else fields.stop) + job.stops
+        self.choices: list[Choice] = []
+        for prompt in job.prompts:
+            prompt = prompt or model.text.empty_prompt
+            max_tokens = choose_limit(model, job, len(prompt), fields.min_tokens)
+            model.check_ids(prompt, job.param)
+            for choice in range(fields.n):
+                request = Request(
+                    id=next(model.engine.ids),
+                    prompt=prompt,
+                    max_tokens=max_tokens,
+                    sampling=sampling,
+                    choice=choice,
+                    end_tokens=end_tokens,
+                    min_tokens=fields.min_tokens,
+                    score_prompt=job.score_prompt and choice == 0,
+                )
+                self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, job.is_reply))
+
+    async def deltas(self) -> AsyncGenerator[list[Delta], None]:
+        """Yield all that has arrived since the last time. Closing the generator aborts what is left."""
+        engine, arrived = self.model.engine, asyncio.Event()
+        running = {choice.request.id: choice for choice in self.choices}
+        inbox: dict[int, list[Update]] = {}
+
+        def listen(update: Update) -> None:
+            inbox.setdefault(update.id, []).append(update)
+            arrived.set()
+
+        engine.submit([choice.request for choice in self.choices], listen)
+        try:
+            while running:
+                await arrived.wait()
+                arrived.clear()
+                deltas = [running[each].add(updates) for each, updates in inbox.items()]
+                inbox.clear()
+                for delta in deltas:
+                    if delta.finish == "error":
+                        raise ApiError("The engine failed while generating this reply.", status=500)
+                    if delta.finish:
+                        engine.abort([running.pop(self.choices[delta.index].request.id).request.id])
+                yield deltas
+        finally:
+            engine.abort(list(running))
+
+    async def whole(self) -> list[Delta]:
+        """Each choice's deltas, joined."""
+        parts: list[list[Delta]] = [[] for _ in self.choices]
+        async with aclosing(self.deltas()) as stream:
+            async for deltas in stream:
+                for delta in deltas:
+                    parts[delta.index].append(delta)
+        return [
+            Delta(index, "".join(d.text for d in each), [s for d in each for s in d.scored], each[-1].finish)
+            for index, each in enumerate(parts)
+        ]
+
+    def usage(self) -> dict[str, Any]:
+        firsts = self.choices[:: self.n]  # a prompt counts once
+        prompt = sum(len(choice.request.prompt) for choice in firsts)
+        completion = sum(choice.num_tokens for choice in self.choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.num_cached for choice in firsts)},
+        }
+
+
+def choose_sampling(model: ServedModel, fields: SamplingFields, top_logprobs: int | None) -> Sampling:
+    model.check_ids(list(fields.logit_bias), "logit_bias")
+    given = {name: value for name in SAMPLING_DEFAULTS if (value := getattr(fields, name)) is not None}
+    settings = model.text.defaults | given
+    return Sampling(
+        **settings | {"top_k": max(settings.get("top_k", 0), 0)},
+        seed=secrets.randbits(63) if fields.seed is None else fields.seed,
+        frequency_penalty=fields.frequency_penalty,
+        presence_penalty=fields.presence_penalty,
+        logit_bias=fields.logit_bias,
+        top_logprobs=top_logprobs if top_logprobs is None else min(top_logprobs, model.loaded.vocab_size),
+    )
+
+
+def choose_limit(model: ServedModel, job: Job, num_prompt: int, min_tokens: int) -> int:
+    room = model.loaded.capacity.max_context - num_prompt
+    asked = max(min_tokens, 1) if job.max_tokens is None else job.max_tokens
+    if asked > room:
+        sizes = f"{num_prompt + asked} tokens ({num_prompt} in the prompt, {asked} for the completion)"
+        raise model.too_long(f"you requested {sizes}", job.param)
+    if min_tokens > asked:
+        raise ApiError("'min_tokens' is more than the limit on tokens.", "min_tokens")
+    return min(max(job.default_max_tokens or room, asked), room) if job.max_tokens is None else asked

@@ -1,0 +1,33 @@
+"""GET /v1/models and /health"""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from redpoll.server.api.errors import ApiError
+from redpoll.server.api.served import ServedModel, find_served, served_models
+
+router = APIRouter()
+
+
+def describe(model: ServedModel, name: str) -> dict[str, Any]:
+    context = model.loaded.capacity.max_context
+    return {"id": name, "object": "model", "created": model.created, "owned_by": "redpoll", "max_model_len": context}
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> dict[str, Any]:
+    return {"object": "list", "data": [describe(m, name) for m in served_models(request) for name in m.names]}
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, request: Request) -> dict[str, Any]:
+    model = find_served(request, name)
+    return describe(model, name or model.names[0])
+
+
+@router.get("/health")
+async def health(request: Request) -> dict[str, str]:
+    if any(model.engine.lost.is_set() for model in served_models(request)):
+        raise ApiError("The engine has stopped.", status=503)
+    return {"status": "ok"}

@@ -1,0 +1,82 @@
+"""The fields that the generating routes share."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+
+from redpoll.server.api.errors import ApiError
+from redpoll.server.api.limits import MAX_BIASES, MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+
+class Schema(BaseModel):
+    """null is the same as absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+    # Known fields that would change the answer and are not implemented, each with the values that would not.
+    unsupported: ClassVar[dict[str, list[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        for name, harmless in cls.unsupported.items():
+            if fields.get(name) not in [None, *harmless]:
+                raise ApiError(f"'{name}' is not supported.", name, "unsupported_parameter")
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def few_biases(biases: Any) -> Any:
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"at most {MAX_BIASES} tokens can be biased")
+    return biases
+
+
+class SamplingFields(Schema):
+    """A field left out takes the model's default, else OpenAI's."""
+
+    model: str | None = None
+    stream: bool = False
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(few_biases)] = {}
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = []
+    stop_token_ids: TokenIds = Field([], max_length=MAX_STOPS)
+    min_tokens: int = Field(0, ge=0)
+    ignore_eos: bool = False
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoiceFields(SamplingFields):
+    """What chat and completions share, and Responses lacks."""
+
+    unsupported: ClassVar[dict[str, list[Any]]] = {
+        # Other servers' extensions
+        **{name: [[], ""] for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar")},
+        **{name: [[]] for name in ("structured_outputs", "allowed_token_ids", "bad_words", "truncate_prompt_tokens")},
+        **{name: [False] for name in ("use_beam_search", "include_stop_str_in_output")},
+        "prompt_logprobs": [],
+        "skip_special_tokens": [True],
+    }
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens

@@ -1,0 +1,70 @@
+"""The messages between the HTTP process and the engine's, and how they cross a socket."""
+
+import pickle
+import select
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from redpoll.model.batch import Capacity
+from redpoll.model.options import BackendOptions
+
+
+@dataclass(frozen=True)
+class Load:
+    """The first message to the engine. After it come lists of Request, and Abort."""
+
+    folder: Path
+    options: BackendOptions
+
+
+@dataclass(frozen=True)
+class Abort:
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The engine's first message, unless that is a StartupError. After it come lists of Update."""
+
+    backend: str
+    vocab_size: int
+    capacity: Capacity
+
+
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message)
+    return len(payload).to_bytes(4) + payload
+
+
+def unframe(buffer: bytearray) -> list[Any]:
+    """Take the whole messages off the front of a buffer."""
+    messages = []
+    while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
+        messages.append(pickle.loads(buffer[4:end]))
+        del buffer[:end]
+    return messages
+
+
+class Channel:
+    """One end of the socket, for code that may block."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.buffer = connection, bytearray()
+        self.poller = select.poll()
+        self.poller.register(connection, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        self.connection.sendall(frame(message))
+
+    def receive(self, wait: bool) -> list[Any]:
+        messages: list[Any] = []
+        while self.poller.poll(None if wait and not messages else 0):
+            if not (data := self.connection.recv(1 << 16)):
+                if messages:
+                    break
+                raise ConnectionResetError
+            self.buffer += data
+            messages += unframe(self.buffer)
+        return messages

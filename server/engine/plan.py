@@ -1,0 +1,67 @@
+"""One step's work, gathered a sequence at a time and then turned into a Batch."""
+
+from array import array
+
+import numpy as np
+
+from redpoll.model.batch import SAMPLING, Batch, Bias
+from redpoll.server.engine.sequence import Sequence
+
+
+class Plan:
+    def __init__(self) -> None:
+        # A sequence, the end of its rows, its first sample, and the position which that sample predicts.
+        self.chunks: list[tuple[Sequence, int, int, int]] = []
+        self.copies: list[tuple[int, int]] = []
+        self.tokens, self.positions, self.tables, self.blocks = array("i"), array("i"), array("i"), array("i")
+        self.starts, self.sample_rows, self.targets = array("i"), array("i"), array("i")
+        self.settings: list[bytes] = []
+        self.biases: dict[int, Bias] = {}
+        self.masks: dict[int, np.ndarray] = {}
+
+    def add(self, sequence: Sequence, end: int) -> None:
+        """Compute a sequence's tokens up to `end`. Score those that need it, and draw one if none is left."""
+        tokens, start, row = sequence.tokens, sequence.num_computed, len(self.tokens)
+        self.chunks.append((sequence, end, len(self.targets), sequence.next_scored))
+        self.starts.append(row)
+        if end - start == 1:  # by far the commonest case, and three times as quick this way
+            self.tokens.append(tokens[start])
+            self.positions.append(start)
+            self.tables.append(len(self.blocks))
+        else:
+            self.tokens.extend(tokens[start:end])
+            self.positions.extend(range(start, end))
+            self.tables.extend([len(self.blocks)] * (end - start))
+        self.blocks += sequence.blocks
+        sequence.num_computed = end
+
+        while (position := sequence.next_scored) <= end:
+            sequence.next_scored += 1
+            sample = len(self.targets)
+            self.sample_rows.append(row + position - 1 - start)
+            self.settings.append(sequence.settings)
+            if position < len(tokens):
+                self.targets.append(tokens[position])
+                continue
+            self.targets.append(-1)
+            tokens.append(-1 - sample)
+            if sequence.bias:
+                self.biases[sample] = sequence.bias
+            if position < sequence.min_length and sequence.unending_mask is not None:
+                self.masks[sample] = sequence.unending_mask
+
+    def batch(self) -> Batch:
+        self.starts.append(len(self.tokens))
+        return Batch(
+            tokens=np.frombuffer(self.tokens, np.int32),
+            positions=np.frombuffer(self.positions, np.int32),
+            tables=np.frombuffer(self.tables, np.int32),
+            blocks=np.frombuffer(self.blocks, np.int32),
+            starts=np.frombuffer(self.starts, np.int32),
+            copies=self.copies,
+            sample_rows=np.frombuffer(self.sample_rows, np.int32),
+            sampling=np.frombuffer(b"".join(self.settings), SAMPLING),
+            targets=np.frombuffer(self.targets, np.int32),
+            biases=self.biases,
+            masks=self.masks,
+        )

@@ -1,0 +1,54 @@
+"""What goes into the engine and what comes out. Requests are validated before they get here."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None  # None asks for no logprobs at all
+
+
+@dataclass(frozen=True)
+class Request:
+    """One choice for one prompt."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    choice: int = 0  # varies the noise between choices that share a seed
+    end_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    score_prompt: bool = False
+
+
+class Score(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class PromptReport(NamedTuple):
+    num_cached: int
+    scores: list[Score]  # from the second token on, if asked for
+
+
+class Update(NamedTuple):
+    """One token of one request. Only a last update can lack a token; the first has the prompt's report."""
+
+    id: int
+    token: int | None
+    score: Score | None
+    finish: Finish | None
+    prompt: PromptReport | None

@@ -1,0 +1,54 @@
+"""A request's state inside the engine."""
+
+import hashlib
+from array import array
+
+import numpy as np
+
+from redpoll.model.batch import SAMPLING, Bias
+from redpoll.server.engine.protocol import Request, Score
+
+GREEDY_BELOW = 1e-5  # a colder temperature would overflow float32
+
+
+class Sequence:
+    def __init__(self, request: Request, vocab_size: int) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)  # the last is negative while the step that draws it is in flight
+        self.num_prompt = len(request.prompt)
+        self.max_length = self.num_prompt + max(request.max_tokens, 1)  # asked for none, it draws one and drops it
+        self.finished = False
+
+        self.blocks = array("i")
+        self.num_computed = 0  # tokens that are in the cache, or will be after the steps in flight
+        self.num_published = 0  # tokens that other sequences can find there
+        self.num_cached: int | None = None  # tokens that it found there when first admitted
+        self.next_scored = 1 if request.score_prompt else self.num_prompt  # the first position that needs logits
+        self.prompt_scores: list[Score] = []
+
+        self.settings = pack_settings(request, vocab_size)
+        self.wants_scores = request.sampling.top_logprobs is not None
+        bias = request.sampling.logit_bias
+        self.bias = Bias(np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32)) if bias else None
+        self.min_length = self.num_prompt + request.min_tokens
+        self.unending_mask = mask_without(request.end_tokens, vocab_size) if request.min_tokens else None
+
+
+def pack_settings(request: Request, vocab_size: int) -> bytes:
+    sampling = request.sampling
+    digest = hashlib.sha256(f"{sampling.seed} {request.choice}".encode()).digest()
+    fields = vars(sampling) | {
+        "seed_low": int.from_bytes(digest[:4]) >> 1,
+        "seed_high": int.from_bytes(digest[4:8]) >> 1,
+        "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
+        "temperature": 0 if sampling.temperature < GREEDY_BELOW else sampling.temperature,
+        "num_prompt": len(request.prompt),
+        "num_top": -1 if sampling.top_logprobs is None else sampling.top_logprobs,
+    }
+    return np.array(tuple(fields[name] for name in SAMPLING.names or ()), SAMPLING).tobytes()
+
+
+def mask_without(tokens: frozenset[int], vocab_size: int) -> np.ndarray:
+    allowed = np.ones(-(-vocab_size // 32) * 32, bool)
+    allowed[list(tokens)] = False
+    return np.packbits(allowed, bitorder="little").view(np.int32)

@@ -1,0 +1,91 @@
+"""Every setting, declared once. A flag beats a REDPOLL_* variable, which beats the config file."""
+
+import argparse
+import dataclasses
+import os
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from redpoll.model.errors import StartupError
+from redpoll.model.options import BackendName, BackendOptions, DtypeName
+
+
+def split_commas(value: Any) -> Any:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+Strings = Annotated[list[str], BeforeValidator(split_commas)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="a hub name or a local folder")
+    alias: Strings = Field([], description="another name that requests may use for the model; may be repeated")
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="the port to listen on; 0 picks a free one")
+    max_context: PositiveInt | None = Field(None, description="the most tokens in a prompt plus its reply")
+    backend: BackendName = Field("auto", description="which kernels run the model")
+    dtype: DtypeName = Field("auto", description="auto keeps weights and cache in 16 bits")
+    cache_tokens: PositiveInt | None = Field(None, description="the size of the KV cache")
+    step_tokens: PositiveInt | None = Field(None, description="the most tokens computed in one step")
+    threads: PositiveInt | None = Field(None, description="threads for the CPU back end")
+
+    @property
+    def backend_options(self) -> BackendOptions:
+        return BackendOptions(**{each.name: getattr(self, each.name) for each in dataclasses.fields(BackendOptions)})
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for name, field in Settings.model_fields.items():
+        default = "" if field.default in (None, []) else f" (default: {field.default})"
+        options: dict[str, Any] = {"help": f"{field.description}{default}"}
+        if name == "model":
+            parser.add_argument(name, nargs="?", metavar="MODEL", **options)
+            continue
+        if get_origin(field.annotation) is list:
+            options["action"] = "append"
+        elif get_origin(field.annotation) is Literal:
+            options["metavar"] = "|".join(get_args(field.annotation))
+        parser.add_argument(f"--{name.replace('_', '-')}", **options)
+    parser.add_argument(
+        "--config", metavar="FILE", help=f"a TOML file of settings, or a preset: {', '.join(presets())}"
+    )
+
+
+def read_settings(flags: argparse.Namespace) -> Settings:
+    config = flags.config or os.environ.get("REDPOLL_CONFIG")
+    # Each value, with how the user wrote its name.
+    given = {key.replace("-", "_"): (value, f"{key} in {config}") for key, value in read_config(config).items()}
+    for name in Settings.model_fields:
+        if value := os.environ.get(variable := f"REDPOLL_{name.upper()}"):
+            given[name] = value, variable
+        if (value := getattr(flags, name)) is not None:
+            given[name] = value, "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+    try:
+        return Settings.model_validate({name: value for name, (value, _) in given.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = "there is no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise StartupError(f"{given[str(problem['loc'][0])][1]}: {reason}") from None
+
+
+def presets() -> dict[str, Any]:
+    entries = sorted(files("redpoll.configs").iterdir(), key=lambda entry: entry.name)
+    return {entry.name.removesuffix(".toml"): entry for entry in entries if entry.name.endswith(".toml")}
+
+
+def read_config(name: str | None) -> dict[str, Any]:
+    if not name:
+        return {}
+    path = Path(name).expanduser()
+    try:
+        return tomllib.loads((path if path.is_file() else presets().get(name, path)).read_text("utf-8-sig"))
+    except OSError as error:
+        raise StartupError(f"cannot read {name}: {error.strerror}; the presets are {', '.join(presets())}") from None
+    except ValueError as error:
+        raise StartupError(f"{name} is not valid TOML in UTF-8: {error}") from None

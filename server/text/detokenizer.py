@@ -1,0 +1,34 @@
+"""Tokens to text, one at a time."""
+
+import codecs
+
+from redpoll.model.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character. Control tokens have no text."""
+
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool) -> None:
+        self.tokenizer = tokenizer
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.strip_space = starts_text and tokenizer.strips_first_space
+
+    def add(self, token: int) -> str:
+        if token in self.tokenizer.control_ids:
+            return ""
+        text = self.decoder.decode(self.tokenizer.bytes_of(token))
+        if text and self.strip_space:
+            self.strip_space = False
+            return text.removeprefix(" ")
+        return text
+
+    def flush(self) -> str:
+        return self.decoder.decode(b"", final=True)
+
+
+def token_name(piece: bytes) -> str:
+    """A token as logprobs show it. One that is not whole UTF-8 is spelled as OpenAI spells it."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,41 @@
+"""A seeded request's tokens and logprobs are the same to the last bit, whatever else happens."""
+
+import random
+
+import pytest
+import torch
+
+from redpoll.server.engine.protocol import Request, Sampling
+from support.engines import load, run
+from support.models import GPT2, SMOL, VOCAB, tiny
+
+SAMPLING = Sampling(seed=7, temperature=0.9, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2, top_logprobs=5)
+
+
+def request(index, length, max_tokens=40):
+    return Request(index, random.Random(index).choices(range(VOCAB), k=length), max_tokens, SAMPLING)
+
+
+def bits(updates):
+    return [(update.token, update.score) for update in updates]
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2, "mistral", "llama-multi-query"])
+def test_same_bits(name):
+    model, probe = name if "/" in name else tiny(name, torch.bfloat16), request(0, 90)
+    crowd = [request(index, 5 + 7 * index, 20 + index) for index in range(1, 15)]
+
+    engine = load(model)
+    [alone] = run(engine, [probe])
+    [cached] = run(engine, [probe])
+    assert cached[0].prompt.num_cached == 89
+    assert bits(cached) == bits(alone)
+
+    assert bits(run(load(model), [*crowd[:7], probe, *crowd[7:]])[7]) == bits(alone)
+    assert bits(run(load(model, step_tokens=7), [probe])[0]) == bits(alone)
+    for threads in (1, 3):
+        assert bits(run(load(model, threads=threads), [probe])[0]) == bits(alone)
+
+    engine = load(model, max_context=192, cache_tokens=192)
+    assert bits(run(engine, [request(1, 60, 100), probe])[1]) == bits(alone)
+    assert engine.scheduler.num_preemptions > 0

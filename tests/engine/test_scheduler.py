@@ -1,0 +1,141 @@
+"""The engine on a back end with no model, which checks that every row finds its own prefix in the cache."""
+
+import random
+import zlib
+
+import numpy as np
+import pytest
+
+from redpoll.model.batch import Capacity, Result
+from redpoll.server.engine.engine import Engine
+from redpoll.server.engine.protocol import Request, Sampling
+from support.engines import run, tokens_of
+
+VOCAB = 3  # so that sequences often share prefixes by chance
+
+
+def digest(tokens):
+    return zlib.crc32(bytes(tokens))
+
+
+def continuation(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
+        tokens.append(digest(tokens) % VOCAB)
+        if tokens[-1] in request.end_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class AuditingBackend:
+    def __init__(self, capacity, overlaps=False):
+        self.capacity, self.overlaps = capacity, overlaps
+        self.cache = [[None] * capacity.block_size for _ in range(capacity.num_blocks)]  # each slot's whole prefix
+        self.num_rows, self.drawn = 0, []
+
+    def launch(self, batch):
+        assert 0 < len(batch.tokens) <= self.capacity.max_rows
+        assert len(batch.sample_rows) <= self.capacity.max_samples
+        self.num_rows += len(batch.tokens)
+        for source, target in batch.copies:
+            self.cache[target] = list(self.cache[source])
+        size, prefixes = self.capacity.block_size, []
+
+        def block(row, position):
+            return self.cache[batch.blocks[batch.tables[row] + position // size]]
+
+        for row, (token, position) in enumerate(zip(batch.tokens.tolist(), batch.positions, strict=True)):
+            before = block(row, position - 1)[(position - 1) % size] if position else []
+            prefixes.append([*before, token if token >= 0 else self.drawn[-1 - token]])
+            block(row, position)[position % size] = prefixes[-1]
+        for row in batch.starts[1:] - 1:
+            assert all(block(row, at)[at % size] == prefixes[row][: at + 1] for at in range(batch.positions[row] + 1))
+        digests = np.array([digest(prefixes[row]) for row in batch.sample_rows], np.int64)
+        self.drawn = np.where(batch.targets < 0, digests % VOCAB, batch.targets).tolist()
+        result = Result(np.array(self.drawn), digests.astype(float), *np.zeros((2, len(digests), 0)))
+        return lambda: result
+
+
+def engine_with(overlaps=False, **sizes):
+    sizes = {"max_context": 200, "block_size": 16, "num_blocks": 100, "max_rows": 64, "max_samples": 16} | sizes
+    return Engine(AuditingBackend(Capacity(**sizes), overlaps), VOCAB)
+
+
+def random_request(generator, index, earlier):
+    start = generator.choice(earlier)[: generator.randrange(30)]
+    prompt = start + generator.choices(range(VOCAB), k=generator.randrange(0 if start else 1, 10))
+    ends = frozenset(generator.choice([[], [], [0]]))
+    scored = generator.random() < 0.2
+    limit = generator.randrange(41 - len(prompt))
+    return Request(index, prompt, limit, Sampling(top_logprobs=0), end_tokens=ends, score_prompt=scored)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("seed", range(100))
+def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
+    generator = random.Random(seed)
+    size, rows = generator.choice([1, 4, 16]), generator.choice([1, 5, 64])
+    blocks = -(-40 // size) * generator.choice([1, 2, 8])
+    samples = min(rows, generator.choice([2, 16]))
+    engine = engine_with(
+        overlaps, max_context=40, block_size=size, num_blocks=blocks, max_rows=rows, max_samples=samples
+    )
+    pool, requests, updates, aborted, texts = engine.scheduler.pool, [], {}, set(), [[]]
+    for _ in range(20_000):
+        while len(requests) < 40 and generator.random() < 0.4:
+            requests.append(request := random_request(generator, len(requests), texts))
+            texts.append(request.prompt + continuation(request))
+            engine.add(request)
+        if requests and generator.random() < 0.03:
+            aborted.add(victim := generator.choice(requests).id)
+            engine.abort(victim)
+        for update in engine.step():
+            updates.setdefault(update.id, []).append(update)
+        held = [block for sequence in engine.scheduler.running for block in sequence.blocks]
+        assert [block.holders for block in pool.blocks] == [held.count(block.id) for block in pool.blocks]
+        if len(requests) == 40 and not engine.busy:
+            break
+    assert not engine.busy
+    assert pool.num_held == 0
+    for request in requests:
+        found, expected = updates.get(request.id, []), continuation(request) or [None]
+        assert tokens_of(found) == (expected[: len(found)] if request.id in aborted else expected)
+        if found and request.score_prompt:
+            prefixes = [request.prompt[:end] for end in range(1, len(request.prompt))]
+            assert [score.logprob for score in found[0].prompt.scores] == list(map(digest, prefixes))
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_large_request_is_not_starved_by_endless_small_ones(seed, overlaps):
+    generator, engine = random.Random(seed), engine_with(overlaps, num_blocks=13)
+    for step in range(600):
+        engine.add(Request(step + 1, generator.choices(range(VOCAB), k=generator.randrange(1, 20)), 10))
+        if step == 20:
+            engine.add(Request(0, generator.choices(range(VOCAB), k=150), 50))
+        if any(update.id == 0 and update.finish for update in engine.step()):
+            return
+    pytest.fail("the large request never finished")
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_requests_that_arrive_together_compute_their_prefix_once(overlaps):
+    engine, prompt = engine_with(overlaps), random.Random(0).choices(range(VOCAB), k=150)
+    replies = run(engine, [Request(index, prompt, 1) for index in range(8)])
+    assert engine.backend.num_rows == 150 + 7
+    assert [updates[0].prompt.num_cached for updates in replies] == [0] + [149] * 7
+
+
+def test_a_later_turn_reuses_the_reply_to_the_last_token():
+    engine, first = engine_with(), Request(0, [1] * 21, 30)
+    run(engine, [first])
+    [[update]] = run(engine, [Request(1, first.prompt + continuation(first) + [2, 2], 1)])
+    assert update.prompt.num_cached == 50
+
+
+def test_a_long_prompt_does_not_stop_a_running_stream():
+    engine = engine_with()
+    engine.add(Request(0, [1], 20))
+    engine.step()
+    engine.add(Request(1, [2] * 190, 1))
+    assert [[update.id for update in engine.step()] for _ in range(4)] == [[0], [0], [0], [0, 1]]

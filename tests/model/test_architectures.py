@@ -1,0 +1,101 @@
+"""Every family, on every back end, against transformers."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from redpoll.model.errors import StartupError
+from redpoll.server.engine.protocol import Request, Sampling
+from support.engines import BACKENDS, TUNED, load, prompt_logprobs, run, tokens_of
+from support.models import TINY, oracle, oracle_logprobs, random_tokens, tiny
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", TINY)
+def test_float32_matches_transformers(name, backend):
+    engine, prompt = load(tiny(name), backend, dtype="float32", step_tokens=50, cache_tokens=256), random_tokens(77)
+    engine.backend.cache.fill_(torch.nan)
+    [updates] = run(engine, [Request(0, prompt, 4, Sampling(top_logprobs=0), score_prompt=True)])
+    scores = updates[0].prompt.scores + [update.score for update in updates]
+    expected = oracle_logprobs(oracle(tiny(name)), prompt + tokens_of(updates))
+    np.testing.assert_allclose([score.logprob for score in scores], expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("backend", TUNED)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
+def test_sixteen_bits_stay_close(name, dtype, backend):
+    folder, prompt = tiny(name, dtype), random_tokens(70)
+    errors = prompt_logprobs(load(folder, backend), prompt) - oracle_logprobs(oracle(folder), prompt)
+    assert np.abs(errors).mean() < 0.01
+
+
+def edited(folder, tmp_path, drop=(), **changes):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in drop}))
+    return tmp_path
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("num_kv_heads", [1, 2])
+def test_grouped_gpt2_equals_its_twin_with_repeated_heads(tmp_path, backend, num_kv_heads):
+    twin, prompt = oracle(tiny("gpt2")), random_tokens(40)
+    grouped = {name: tensor.clone() for name, tensor in twin.transformer.state_dict().items()}
+    for name, tensor in twin.transformer.state_dict().items():
+        if "c_attn" in name:
+            heads = tensor.unflatten(-1, (3, num_kv_heads, -1, 18))  # [..., qkv, group, member, head_size]
+            heads[..., 1:, :, :, :] = heads[..., 1:, :, :1, :].clone()
+            grouped[name] = torch.cat([tensor[..., :72], heads[..., 1:, :, 0, :].flatten(-3)], dim=-1)
+    save_file(grouped, edited(tiny("gpt2"), tmp_path, num_key_value_heads=num_kv_heads) / "model.safetensors")
+    found = prompt_logprobs(load(tmp_path, backend, dtype="float32"), prompt)
+    np.testing.assert_allclose(found, oracle_logprobs(twin, prompt), atol=2e-4)
+
+
+def test_the_older_spelling_of_rope_means_the_same(tmp_path):
+    scaling = dict(TINY["llama3"][1]["rope_parameters"])
+    old = edited(
+        tiny("llama3"), tmp_path, ["rope_parameters"], rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling
+    )
+    found, expected = (prompt_logprobs(load(each, "reference"), random_tokens(90)) for each in (old, tiny("llama3")))
+    assert (found == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "complaint"),
+    [
+        ("gpt2", {"num_key_value_heads": 2}, r"c_attn.weight has shape \[72, 216\]"),  # heads are never pooled
+        ("gpt2", {"activation_function": "mish"}, "'mish' is not supported"),
+        ("llama2", {"model_type": "mamba"}, "'mamba' is not supported"),
+        ("llama2", {"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ("llama2", {"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ("llama2", {"quantization_config": {"bits": 4}}, "quantized"),
+        ("llama2", {"hidden_size": None}, "config.json"),
+    ],
+)
+def test_what_cannot_run_exactly_is_refused(tmp_path, name, changes, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        load(edited(tiny(name), tmp_path, **changes), "reference")
+
+
+def test_a_shard_outside_the_folder_is_refused(tmp_path):
+    index = edited(tiny("gpt2"), tmp_path) / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"wte.weight": "../other.safetensors"}}))
+    with pytest.raises(StartupError, match="outside its folder"):
+        load(tmp_path, "reference")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has two vector widths")
+def test_the_kernels_for_avx2():
+    """A machine with AVX-512 would otherwise never run them."""
+    variables = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "float32_matches and cpu"]
+    assert subprocess.run(command, env=variables).returncode == 0

@@ -1,0 +1,42 @@
+"""Real weights against transformers in float32."""
+
+import inspect
+import pydoc_data.topics
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from redpoll.server.engine.protocol import Request, Sampling
+from support.engines import load, prompt_logprobs, run, tokens_of
+from support.models import DISTIL, GPT2, SMOL, oracle, oracle_logprobs
+
+MANUAL = inspect.cleandoc("\n".join(pydoc_data.topics.topics.values()))[:80_000]
+
+
+@pytest.fixture(scope="module", params=[GPT2, DISTIL, SMOL])
+def real(request):
+    return request.param, oracle(request.param), AutoTokenizer.from_pretrained(request.param)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_float32_gives_the_same_greedy_text(real, backend):
+    name, model, tokenizer = real
+    prompt = tokenizer.encode("In the long winter the small birds of the north")
+    request = Request(0, prompt, 64, Sampling(temperature=0, top_logprobs=0))
+    [updates] = run(load(name, backend, dtype="float32"), [request])
+    with torch.no_grad():
+        logprobs = model(torch.tensor([prompt + tokens_of(updates)])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+    assert tokens_of(updates) == logprobs.argmax(1).tolist()
+    np.testing.assert_allclose([update.score.logprob for update in updates], logprobs.amax(1), atol=1e-3)
+
+
+def test_the_default_precision_holds_over_the_full_context(real):
+    name, model, tokenizer = real
+    context = model.config.max_position_embeddings
+    tokens = tokenizer.encode(MANUAL)[:context]
+    assert len(tokens) == context
+    errors = np.abs(prompt_logprobs(load(name), tokens) - oracle_logprobs(model, tokens))
+    print(f"{name}: mean logprob error {errors.mean():.5f}, in the last 256 tokens {errors[-256:].mean():.5f}")
+    assert max(errors[:256].mean(), errors.mean(), errors[-256:].mean()) < 0.01

@@ -1,0 +1,40 @@
+"""Drive an engine in this process."""
+
+import numpy as np
+
+from redpoll.model.architectures import build_program
+from redpoll.model.backends import create_backend
+from redpoll.model.checkpoint import Checkpoint
+from redpoll.model.files import find_model
+from redpoll.model.options import BackendOptions
+from redpoll.server.engine.engine import Engine
+from redpoll.server.engine.protocol import Request, Sampling
+
+TUNED = ["cpu"]
+BACKENDS = ["reference", *TUNED]
+
+
+def load(model, backend="cpu", **options):
+    program = build_program(Checkpoint(find_model(str(model))))
+    return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size)
+
+
+def run(engine, requests):
+    """Each request's updates, in the order of the requests."""
+    updates = {request.id: [] for request in requests}
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        for update in engine.step():
+            updates.setdefault(update.id, []).append(update)
+    assert engine.scheduler.pool.num_held == 0
+    return [updates[request.id] for request in requests]
+
+
+def tokens_of(updates):
+    return [update.token for update in updates]
+
+
+def prompt_logprobs(engine, tokens):
+    [[update]] = run(engine, [Request(0, tokens, 0, Sampling(top_logprobs=0), score_prompt=True)])
+    return np.array([score.logprob for score in update.prompt.scores])

@@ -1,0 +1,86 @@
+"""Real models by name, tiny random ones in every family, and transformers as their oracle."""
+
+import random
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+
+SMOL, GPT2, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "distilbert/distilgpt2"
+
+# No size is a multiple of a vector's, so every kernel meets its ragged edge.
+VOCAB = 301
+LLAMA = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+GPT = {"n_embd": 72, "n_head": 4, "n_layer": 2, "n_positions": 256}
+TINY = {
+    "gpt2": ("gpt2", GPT),
+    "gpt2-unusual": (
+        "gpt2",
+        GPT | {"activation_function": "gelu", "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
+    ),
+    "llama2": ("llama", LLAMA | {"num_key_value_heads": 6}),
+    "llama3": ("llama", LLAMA | {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 64}),
+    "llama-multi-query": (
+        "llama",
+        LLAMA
+        | {"num_attention_heads": 18, "num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}
+        | {"hidden_act": "relu", "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "mistral": ("mistral", LLAMA | {"sliding_window": 21}),
+    "qwen2": ("qwen2", LLAMA | {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 80}),
+}
+
+
+@cache
+def scratch():
+    return tempfile.TemporaryDirectory(prefix="redpoll-tests-")
+
+
+@cache
+def tiny(name, dtype=torch.float32):
+    """The folder of a random checkpoint, saved in shards."""
+    model_type, settings = TINY[name]
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCAB, bos_token_id=1, eos_token_id=2, **settings)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for key, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped tensor
+        is_scale = parameter.ndim == 1 and key.endswith("weight")
+        parameter.data.normal_(1.0 if is_scale else 0.0, 0.15)
+    folder = Path(scratch().name) / f"{name}-{dtype}"
+    model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
+    return folder
+
+
+def oracle(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def oracle_logprobs(model, tokens):
+    """Of each token after the first."""
+    ids = torch.tensor(tokens)
+    hidden = model.base_model(ids[None]).last_hidden_state[0, :-1]
+    chunks = zip(hidden.split(512), ids[1:, None].split(512), strict=True)
+    return torch.cat([model.lm_head(rows).log_softmax(1).gather(1, targets)[:, 0] for rows, targets in chunks]).numpy()
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(VOCAB), k=count)

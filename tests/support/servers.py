@@ -1,0 +1,75 @@
+"""Real server processes, on loopback."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+REDPOLL = str(Path(sys.executable).parent / "redpoll")
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self.log, self.banner = process, log, ""
+        for line in process.stdout:
+            self.banner += line
+            if line.startswith("curl"):
+                break
+        else:
+            raise RuntimeError(f"the server did not start: {self.stderr()}")
+        self.url = re.search(r"Serving +(\S+)/v1", self.banner)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self.sdk = self.client(_strict_response_validation=True)
+        self.lax_sdk = self.client()  # strict mode wrongly rejects streamed completions and echoed logprobs
+        self.model = re.search(r"Model +([^,\n]+)", self.banner)[1]
+
+    def client(self, api_key="none", **options):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, **options)
+
+    def complete(self, prompt="Hello", **options):
+        lax = options.get("stream") or options.get("echo")
+        return (self.lax_sdk if lax else self.sdk).completions.create(model=self.model, prompt=prompt, **options)
+
+    def chat(self, messages="Hello", **options):
+        return self.sdk.chat.completions.create(model=self.model, messages=as_messages(messages), **options)
+
+    def events(self, path, body):
+        lines = self.http.post(path, json=body | {"stream": True}).text.splitlines()
+        return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+    def stderr(self):
+        return Path(self.log.name).read_text()
+
+    @property
+    def engine(self):
+        return psutil.Process(self.process.pid).children()[0]
+
+
+def as_messages(messages):
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+@contextmanager
+def serving(*arguments, command=REDPOLL, **options):
+    with tempfile.NamedTemporaryFile("w") as log:
+        line = [command, "serve", "--port", "0", *map(str, arguments)]
+        with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log, text=True, **options) as process:
+            try:
+                yield Server(process, log)
+            finally:
+                process.terminate()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
