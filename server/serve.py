@@ -37,7 +37,7 @@ def serve(settings: Settings) -> None:
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address[:2], family=family, backlog=2048)  # type: ignore[arg-type]
+        return socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", error)).split(" (while")[0]
         raise StartupError(f"cannot listen on {host} port {port}: {reason}; see --host and --port") from None

@@ -1,12 +1,14 @@
 """GPT-2, with optional grouped-query attention."""
 
+from typing import Any
+
 import torch
 
 from redpoll.model.checkpoint import Checkpoint, Weight
 from redpoll.model.errors import StartupError
 from redpoll.model.program import Activation, Norm, Program
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "vocab_size": 50257,
     "n_positions": 1024,
     "n_embd": 768,

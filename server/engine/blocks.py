@@ -63,7 +63,8 @@ class BlockPool:
 
     def find_prefix(self, sequence: Sequence, limit: int) -> Prefix:
         """The longest cached prefix of at most `limit` tokens."""
-        shared, parent, size = [], self.root, self.block_size
+        shared: list[Block] = []
+        parent, size = self.root, self.block_size
         for start in range(0, limit, size):
             child, count = parent.closest_child(sequence.tokens[start : min(start + size, limit)])
             if child is None or count < size:

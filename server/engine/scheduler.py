@@ -63,7 +63,8 @@ class Scheduler:
         return True
 
     def _admit(self, plan: Plan) -> None:
-        capacity, deferred = self.capacity, []
+        capacity = self.capacity
+        deferred: list[Sequence] = []
         under_way = {
             upcoming(each, each.num_published) for each in self.running if each.num_published < each.num_prompt
         }

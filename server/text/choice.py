@@ -1,6 +1,7 @@
 """One choice's updates from the engine, turned into text that is safe to send."""
 
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from redpoll.model.tokenizer import Tokenizer
@@ -15,7 +16,8 @@ class Scored(NamedTuple):
     offset: int  # where its text starts
 
 
-class Delta(NamedTuple):
+@dataclass(slots=True)
+class Delta:
     index: int
     text: str
     scored: list[Scored]

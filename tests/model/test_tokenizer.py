@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import tokenizers
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from redpoll.model.files import find_model
 from redpoll.model.tokenizer import Tokenizer
@@ -39,7 +39,8 @@ def random_texts(extra):
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_ids_equal_transformers_and_bytes_spell_the_text(name):
-    ours, theirs = Tokenizer(find_model(name)), AutoTokenizer.from_pretrained(name)
+    # AutoTokenizer would drop the step of SmolLM2's tokenizer.json that splits digits.
+    ours, theirs = Tokenizer(find_model(name)), PreTrainedTokenizerFast.from_pretrained(name)
     assert (ours._tiktoken is not None) == (name == GPT2)
     for text in random_texts(["<|endoftext|>", "<|im_end|>"]):
         assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)

@@ -6,7 +6,7 @@ operators, with a scalar on either side. Nothing here lets the compiler reorder 
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from llvmlite import binding, ir
 from numba import config, from_dtype, types
@@ -46,9 +46,9 @@ class Pointer:
     def __init__(self, address: int, element: str) -> None:
         self.address, self._numba_type_ = address, PointerType(element)
 
-    __add__: Callable[["Pointer", int], "Pointer"]
-    __getitem__: Callable[["Pointer", int], Any]
-    __setitem__: Callable[["Pointer", int, Any], None]
+    __add__: ClassVar[Callable[["Pointer", int], "Pointer"]]
+    __getitem__: ClassVar[Callable[["Pointer", int], Any]]
+    __setitem__: ClassVar[Callable[["Pointer", int, Any], None]]
 
 
 @register_model(VectorType)

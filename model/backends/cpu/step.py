@@ -5,7 +5,7 @@ import numpy as np
 from redpoll.model.backends.cpu import threads
 from redpoll.model.backends.cpu.attention import attend, plan_tiles, rotate_and_store
 from redpoll.model.backends.cpu.functions import copy, normalize
-from redpoll.model.backends.cpu.jit import entry_point, inlined
+from redpoll.model.backends.cpu.jit import entry_point, inlined, merged
 from redpoll.model.backends.cpu.linear import STRIP, count_blocks, count_strips, embed, linear
 from redpoll.model.backends.cpu.sampling import sample
 from redpoll.model.backends.cpu.simd import Pointer, floats, ints, longs
@@ -44,7 +44,7 @@ def count_tasks(op: Record, step: Record, rows: int) -> int:
     return step.num_kv_heads * step.num_tiles if op.kind == Kind.ATTEND.value else rows
 
 
-@inlined
+@merged
 def share_op(
     ops: np.ndarray,
     index: int,
@@ -82,7 +82,7 @@ def share_op(
     return base + count
 
 
-@inlined
+@merged
 def run_task(op: Record, step: Record, weights: Pointer, cache: Pointer, task: int, scratch: int) -> None:
     if op.kind == Kind.EMBED.value:
         embed(op, step, weights, task)

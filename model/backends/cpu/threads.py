@@ -97,13 +97,17 @@ class Team:
         dropped = threading.Event()
         for thread, alarm in enumerate(self.alarms, 1):
             threading.Thread(target=_help, args=(self.work, thread, alarm, dropped), daemon=True).start()
-        weakref.finalize(self, lambda events: [event.set() for event in events], [dropped, *self.alarms])
+        weakref.finalize(self, _set_all, [dropped, *self.alarms])
 
     def run(self) -> None:
-        for alarm in self.alarms:
-            if not alarm.is_set():
-                alarm.set()
+        _set_all(self.alarms)
         self.work(0)
+
+
+def _set_all(events: list[threading.Event]) -> None:
+    for event in events:
+        if not event.is_set():
+            event.set()
 
 
 def _help(work: Callable[[int], None], thread: int, alarm: threading.Event, dropped: threading.Event) -> None:
