@@ -17,6 +17,7 @@ class Load:
 
     folder: Path
     options: BackendOptions
+    speculate: bool
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,8 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendOptions
 from redpoll.server.channel import Abort, Channel, Load, Loaded, frame, unframe
 from redpoll.server.engine.protocol import Request, Update
 
@@ -17,14 +15,14 @@ Listener = Callable[[Update], None]
 
 
 class EngineClient(asyncio.Protocol):
-    def __init__(self, folder: Path, options: BackendOptions) -> None:
+    def __init__(self, load: Load) -> None:
         """Start the engine's process, which then loads the model."""
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "redpoll.server.worker", str(theirs.fileno())]
             self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
         self.channel = Channel(ours)
-        self.channel.send(Load(folder, options))
+        self.channel.send(load)
         self.ids = itertools.count()
         self.listeners: dict[int, Listener] = {}
         self.lost = asyncio.Event()

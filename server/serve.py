@@ -14,6 +14,7 @@ from redpoll.model.errors import StartupError
 from redpoll.model.files import find_model
 from redpoll.server.api.app import create_app
 from redpoll.server.api.served import ServedModel
+from redpoll.server.channel import Load
 from redpoll.server.client import EngineClient
 from redpoll.server.settings import Settings
 from redpoll.server.text.profile import TextProfile
@@ -23,7 +24,8 @@ def serve(settings: Settings) -> None:
     # The port first: a busy one should not cost a download.
     with listen(settings.host, settings.port) as listener:
         folder = find_model(settings.model)
-        with closing(EngineClient(folder, settings.backend_options)) as engine:
+        load = Load(folder, settings.backend_options, settings.speculation == "on")
+        with closing(EngineClient(load)) as engine:
             try:
                 text = TextProfile(folder)  # while the engine loads
             except StartupError:

@@ -31,6 +31,7 @@ class Settings(BaseModel):
     max_context: PositiveInt | None = Field(None, description="the most tokens in a prompt plus its reply")
     backend: BackendName = Field("auto", description="which kernels run the model")
     dtype: DtypeName = Field("auto", description="auto keeps weights and cache in 16 bits")
+    speculation: Literal["on", "off"] = Field("on", description="check guessed tokens in spare rows of a step")
     cache_tokens: PositiveInt | None = Field(None, description="the size of the KV cache")
     step_tokens: PositiveInt | None = Field(None, description="the most tokens computed in one step")
     threads: PositiveInt | None = Field(None, description="threads for the CPU back end")

@@ -21,7 +21,7 @@ def run(channel: Channel) -> None:
     load: Load = channel.receive(wait=True)[0]
     try:
         program = build_program(Checkpoint(load.folder))
-        engine = Engine(create_backend(program, load.options), program.vocab_size)
+        engine = Engine(create_backend(program, load.options), program.vocab_size, load.speculate)
     except StartupError as error:
         channel.send(error)
         return

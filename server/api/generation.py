@@ -28,6 +28,7 @@ class Job:
     score_prompt: bool = False
     is_reply: bool = False  # the text starts afresh, and does not continue the prompt
     stops: list[str] = field(default_factory=list)
+    prediction: list[int] = field(default_factory=list)
 
 
 class Generation:
@@ -56,6 +57,7 @@ class Generation:
                     end_tokens=end_tokens,
                     min_tokens=fields.min_tokens,
                     score_prompt=job.score_prompt and choice == 0,
+                    prediction=job.prediction,
                 )
                 self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, job.is_reply))
 

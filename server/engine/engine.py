@@ -1,5 +1,6 @@
 """The loop: schedule a step, launch it, and turn a step's result into updates."""
 
+import time
 from collections.abc import Callable
 
 from redpoll.model.batch import Backend, Result
@@ -7,14 +8,17 @@ from redpoll.server.engine.plan import Plan
 from redpoll.server.engine.protocol import Finish, PromptReport, Request, Score, Update
 from redpoll.server.engine.scheduler import Scheduler
 from redpoll.server.engine.sequence import Sequence
+from redpoll.server.engine.speculation import Speculator
 
 
 class Engine:
-    def __init__(self, backend: Backend, vocab_size: int) -> None:
+    def __init__(self, backend: Backend, vocab_size: int, speculate: bool = True) -> None:
         self.backend, self.vocab_size = backend, vocab_size
         self.scheduler = Scheduler(backend.capacity)
+        self.speculator = Speculator(backend.capacity, backend.overlaps) if speculate else None
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: tuple[Plan, Callable[[], Result]] | None = None
+        self.num_drafted = self.num_accepted = 0
 
     @property
     def busy(self) -> bool:
@@ -28,22 +32,34 @@ class Engine:
         if sequence := self.sequences.pop(request_id, None):
             sequence.finished = True
             self.scheduler.remove(sequence)
+            if self.speculator:
+                self.speculator.lookup.forget(sequence)
 
     def step(self) -> list[Update]:
-        """If the back end overlaps, the updates are the previous step's, read while this one runs."""
-        plan = self.scheduler.schedule()
-        launched = (plan, self.backend.launch(plan.batch())) if plan.chunks else None
-        if self.backend.overlaps:
+        """If steps overlap, the updates are the previous step's, read while this one runs."""
+        speculator, running, started = self.speculator, self.scheduler.running, time.perf_counter()
+        drafting = speculator is not None and speculator.is_worthwhile(len(running))
+        launched = None
+        if not (drafting and self.in_flight):
+            plan = self.scheduler.schedule(speculator.propose(running) if speculator and drafting else {})
+            launched = (plan, self.backend.launch(plan.batch())) if plan.chunks else None
+        is_timed = launched is not None
+        if self.in_flight or (self.backend.overlaps and not drafting):
             launched, self.in_flight = self.in_flight, launched
-        return self._collect(launched[0], launched[1]()) if launched else []
+        if not launched:
+            return []
+        plan, result = launched[0], launched[1]()
+        if speculator and is_timed:
+            speculator.cost.observe(len(plan.tokens), time.perf_counter() - started)
+        return self._collect(plan, result)
 
     def _collect(self, plan: Plan, result: Result) -> list[Update]:
         updates: list[Update] = []
         tokens, logprobs = result.tokens.tolist(), result.logprobs.tolist()
         pool = self.scheduler.pool
         for sequence, end, sample, position in plan.chunks:
-            if sequence.blocks and (end <= sequence.num_prompt or end % pool.block_size == 0):
-                pool.publish(sequence, end)
+            draft = plan.drafts.get(sequence, ())
+            self.num_drafted += len(draft)
             while position <= end and not sequence.finished:
                 score = read_score(sequence, result, sample) if sequence.wants_scores else None
                 if logprobs[sample] != logprobs[sample]:  # NaN
@@ -51,9 +67,18 @@ class Engine:
                     self.abort(sequence.request.id)
                 elif position >= sequence.num_prompt:
                     updates.append(self._accept(sequence, position, tokens[sample], score))
+                    if draft and draft[0] == tokens[sample] and not sequence.finished:
+                        # The guess was right, so its row counts as if it had been a step of its own.
+                        draft, end = draft[1:], end + 1
+                        sequence.tokens.append(-1)
+                        sequence.num_computed, sequence.next_scored = end, end + 1
+                        self.num_accepted += 1
                 elif score:
                     sequence.prompt_scores.append(score)
                 sample, position = sample + 1, position + 1
+            filled_block = end // pool.block_size > sequence.num_published // pool.block_size
+            if (filled_block or end <= sequence.num_prompt) and sequence.blocks:
+                pool.publish(sequence, end)
         return updates
 
     def _accept(self, sequence: Sequence, position: int, token: int, score: Score | None) -> Update:

@@ -12,6 +12,7 @@ class Plan:
     def __init__(self) -> None:
         # A sequence, the end of its rows, its first sample, and the position which that sample predicts.
         self.chunks: list[tuple[Sequence, int, int, int]] = []
+        self.drafts: dict[Sequence, list[int]] = {}
         self.copies: list[tuple[int, int]] = []
         self.tokens, self.positions, self.tables, self.blocks = array("i"), array("i"), array("i"), array("i")
         self.starts, self.sample_rows, self.targets = array("i"), array("i"), array("i")
@@ -45,10 +46,27 @@ class Plan:
                 continue
             self.targets.append(-1)
             tokens.append(-1 - sample)
-            if sequence.bias:
-                self.biases[sample] = sequence.bias
-            if position < sequence.min_length and sequence.unending_mask is not None:
-                self.masks[sample] = sequence.unending_mask
+            if sequence.edits_logits:
+                self._edit(sequence, position)
+
+    def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
+        """Follow the sequence that was just added with guessed tokens, and draw after each of them too."""
+        self.drafts[sequence] = draft
+        for position, token in enumerate(draft, sequence.num_computed):
+            self.sample_rows.append(len(self.tokens))
+            self.tokens.append(token)
+            self.positions.append(position)
+            self.tables.append(self.tables[-1])
+            self.settings.append(sequence.settings)
+            self.targets.append(-1)
+            self._edit(sequence, position + 1)
+
+    def _edit(self, sequence: Sequence, position: int) -> None:
+        sample = len(self.targets) - 1
+        if sequence.bias:
+            self.biases[sample] = sequence.bias
+        if position < sequence.min_length and sequence.unending_mask is not None:
+            self.masks[sample] = sequence.unending_mask
 
     def batch(self) -> Batch:
         self.starts.append(len(self.tokens))

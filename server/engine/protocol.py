@@ -32,6 +32,7 @@ class Request:
     end_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0
     score_prompt: bool = False
+    prediction: list[int] = field(default_factory=list)  # what the reply is likely to contain
 
 
 class Score(NamedTuple):

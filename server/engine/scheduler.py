@@ -29,7 +29,8 @@ class Scheduler:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         self.pool.release(sequence)
 
-    def schedule(self) -> Plan:
+    def schedule(self, drafts: dict[Sequence, list[int]]) -> Plan:
+        """The drafts, with every running sequence's other rows, must fit in one step."""
         plan, running, block_size, preemptions = Plan(), self.running, self.capacity.block_size, self.num_preemptions
         for index, sequence in enumerate(running):  # preemption shortens the list from its end
             length = len(sequence.tokens)
@@ -37,7 +38,10 @@ class Scheduler:
                 continue
             if length > len(sequence.blocks) * block_size and not self._make_room(sequence, length):
                 break
-            if length - sequence.num_computed == 1:
+            if sequence in drafts and self.pool.grow(sequence, length + len(drafts[sequence])):
+                plan.add(sequence, length)
+                plan.add_draft(sequence, drafts[sequence])
+            elif length - sequence.num_computed == 1:
                 plan.add(sequence, length)
             else:
                 self._add_chunk(plan, sequence, reserved=len(running) - index - 1)

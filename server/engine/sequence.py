@@ -32,6 +32,7 @@ class Sequence:
         self.bias = Bias(np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32)) if bias else None
         self.min_length = self.num_prompt + request.min_tokens
         self.unending_mask = mask_without(request.end_tokens, vocab_size) if request.min_tokens else None
+        self.edits_logits = bool(bias or request.min_tokens)
 
 
 def pack_settings(request: Request, vocab_size: int) -> bytes:

@@ -1,12 +1,13 @@
 """A seeded request's tokens and logprobs are the same to the last bit, whatever else happens."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import load, run
+from support.engines import always_drafting, load, run, tokens_of
 from support.models import GPT2, SMOL, VOCAB, tiny
 
 SAMPLING = Sampling(seed=7, temperature=0.9, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2, top_logprobs=5)
@@ -25,11 +26,16 @@ def test_same_bits(name):
     model, probe = name if "/" in name else tiny(name, torch.bfloat16), request(0, 90)
     crowd = [request(index, 5 + 7 * index, 20 + index) for index in range(1, 15)]
 
-    engine = load(model)
+    engine = load(model, speculate=False)
     [alone] = run(engine, [probe])
     [cached] = run(engine, [probe])
     assert cached[0].prompt.num_cached == 89
     assert bits(cached) == bits(alone)
+
+    engine = always_drafting(load(model))
+    guessed = replace(probe, prediction=[7 if at % 9 == 8 else token for at, token in enumerate(tokens_of(alone))])
+    assert bits(run(engine, [guessed])[0]) == bits(alone)
+    assert 10 < engine.num_accepted < engine.num_drafted
 
     assert bits(run(load(model), [*crowd[:7], probe, *crowd[7:]])[7]) == bits(alone)
     assert bits(run(load(model, step_tokens=7), [probe])[0]) == bits(alone)

@@ -9,7 +9,7 @@ import pytest
 from redpoll.model.batch import Capacity, Result
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import run, tokens_of
+from support.engines import always_drafting, run, tokens_of
 
 VOCAB = 3  # so that sequences often share prefixes by chance
 
@@ -56,9 +56,9 @@ class AuditingBackend:
         return lambda: result
 
 
-def engine_with(overlaps=False, **sizes):
+def engine_with(overlaps=False, speculate=False, **sizes):
     sizes = {"max_context": 200, "block_size": 16, "num_blocks": 100, "max_rows": 64, "max_samples": 16} | sizes
-    return Engine(AuditingBackend(Capacity(**sizes), overlaps), VOCAB)
+    return Engine(AuditingBackend(Capacity(**sizes), overlaps), VOCAB, speculate)
 
 
 def random_request(generator, index, earlier):
@@ -78,8 +78,9 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
     blocks = -(-40 // size) * generator.choice([1, 2, 8])
     samples = min(rows, generator.choice([2, 16]))
     engine = engine_with(
-        overlaps, max_context=40, block_size=size, num_blocks=blocks, max_rows=rows, max_samples=samples
+        overlaps, True, max_context=40, block_size=size, num_blocks=blocks, max_rows=rows, max_samples=samples
     )
+    cost = always_drafting(engine).speculator.cost
     pool, requests, updates, aborted, texts = engine.scheduler.pool, [], {}, set(), [[]]
     for _ in range(20_000):
         while len(requests) < 40 and generator.random() < 0.4:
@@ -89,6 +90,8 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
         if requests and generator.random() < 0.03:
             aborted.add(victim := generator.choice(requests).id)
             engine.abort(victim)
+        if generator.random() < 0.2:
+            cost.per_row = generator.choice([0.02, 10])
         for update in engine.step():
             updates.setdefault(update.id, []).append(update)
         held = [block for sequence in engine.scheduler.running for block in sequence.blocks]

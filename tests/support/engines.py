@@ -14,9 +14,16 @@ TUNED = ["cpu"]
 BACKENDS = ["reference", *TUNED]
 
 
-def load(model, backend="cpu", **options):
+def load(model, backend="cpu", speculate=True, **options):
     program = build_program(Checkpoint(find_model(str(model))))
-    return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size)
+    return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size, speculate)
+
+
+def always_drafting(engine):
+    """Make rows look nearly free, so that whether there are drafts does not depend on the clock."""
+    cost = engine.speculator.cost
+    cost.floor, cost.per_row, cost.observe = 1.0, 0.02, lambda rows, seconds: None
+    return engine
 
 
 def run(engine, requests):

@@ -1,0 +1,55 @@
+import random
+
+import pytest
+
+from redpoll.model.batch import Capacity
+from redpoll.server.engine.lookup import LONGEST, find_match
+from redpoll.server.engine.protocol import Request
+from redpoll.server.engine.sequence import Sequence
+from redpoll.server.engine.speculation import Speculator, StepCost
+
+
+def test_a_match_is_the_longest_and_latest():
+    generator = random.Random(0)
+    for _ in range(2000):
+        text, source = ("".join(generator.choices("ab", k=generator.randrange(30))) for _ in range(2))
+        lengths = range(1, min(LONGEST, len(text)) + 1)
+        found = [(n, end) for n in lengths for end in range(len(source)) if source[:end].endswith(text[-n:])]
+        assert find_match(text, source) == max(found, default=(0, 0))[::-1]
+
+
+@pytest.mark.parametrize(("floor", "per_row"), [(6e-3, 8e-4), (1e-3, 1e-5)])
+def test_the_cost_of_a_step_is_learnt_through_noise(floor, per_row):
+    generator, cost, truth = random.Random(0), StepCost(), StepCost()
+    truth.floor, truth.per_row = floor, per_row
+    for _ in range(500):
+        rows = generator.choice([1, 2, 5, 40, 256])
+        cost.observe(rows, truth.seconds(rows) * generator.uniform(0.8, 1.2))
+    assert (cost.floor, cost.per_row) == pytest.approx((floor, per_row), rel=0.15)
+
+
+def looping(index):
+    sequence = Sequence(Request(index, [1, 2, 3] * 10, 1000), 1000)
+    sequence.num_computed = len(sequence.tokens) - 1
+    return sequence
+
+
+def speculator():
+    made = Speculator(Capacity(2000, 16, 100, 256, 128), overlaps=False)
+    made.cost.floor, made.cost.per_row = 6e-3, 8e-4
+    return made
+
+
+def test_drafts_back_off_in_a_full_batch():
+    alone = looping(0)
+    assert speculator().propose([alone])[alone][:4] == [1, 2, 3, 1]
+    assert speculator().propose([looping(index) for index in range(16)]) == {}
+
+
+def test_guesses_that_keep_failing_are_dropped():
+    chooser = speculator()
+    for index in range(300):
+        chooser.propose([sequence := looping(index)])
+        sequence.tokens.append(500 + index)
+        chooser.propose([sequence])
+    assert chooser.propose([looping(0)]) == {}
