@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 4096
 
 # How one row is sampled. Every field has four bytes, so that a GPU kernel can read a row as words.
 SAMPLING = np.dtype(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from redpoll.model.errors import StartupError
 from redpoll.model.files import read_json, weight_files
@@ -39,6 +39,8 @@ class Weight:
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        from safetensors import SafetensorError, safe_open  # not at the top: random weights need only torch
+
         self.config: dict[str, Any] = read_json(folder / "config.json")
         if not self.config:
             raise StartupError(f"{folder} has no config.json")
@@ -78,6 +80,27 @@ class Checkpoint:
         return DTYPES[dtype]
 
     def _read(self, name: str) -> torch.Tensor:
+        from safetensors import safe_open
+
         # Mapped anew each time, so that the file's pages leave memory with the tensor.
         with safe_open(self.tensors[name][0], "pt") as file:
             return file.get_tensor(name)
+
+
+class RandomCheckpoint(Checkpoint):
+    """Has every tensor that is asked of it, the same each time. For benchmarks."""
+
+    def __init__(self, config: dict[str, Any], device: torch.device) -> None:
+        self.config, self.device, self.tensors = config, device, {}
+
+    def vector(self, name: str, size: int) -> torch.Tensor:
+        return torch.full([size], float(name.endswith("weight")))
+
+    def _check(self, name: str, expected: list[int]) -> torch.dtype:
+        self.tensors[name] = Path(), expected, "BF16"
+        return torch.bfloat16
+
+    def _read(self, name: str) -> torch.Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(self.tensors[name][1], dtype=torch.bfloat16, device=self.device)
+        return tensor.uniform_(-0.03, 0.03, generator=generator)

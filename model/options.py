@@ -17,3 +17,4 @@ class BackendOptions:
     cache_tokens: int | None = None
     step_tokens: int | None = None
     threads: int | None = None
+    gpu_memory_fraction: float = 0.9

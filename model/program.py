@@ -171,6 +171,10 @@ class Program:
         tables = [table for op in self.ops if isinstance(op, Embed) for table in (op.tokens, op.positions) if table]
         return list(dict.fromkeys(products + tables))
 
+    @property
+    def is_bfloat16(self) -> bool:
+        return all(weight.dtype == torch.bfloat16 for weight in self.weights)
+
     def rotations(self, num_positions: int) -> torch.Tensor | None:
         """RoPE's cosines, then sines: [position, head_size]."""
         if self.frequencies is None:

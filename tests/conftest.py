@@ -1,8 +1,11 @@
 import os
 
 import pytest
+import torch
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

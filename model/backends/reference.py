@@ -1,6 +1,7 @@
 """Every op and the sampler in plain torch and float32, on any device: the oracle for the tuned back ends."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -9,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redpoll.model.backends.resources import available_memory, plan_capacity
+from redpoll.model.backends.resources import free_memory, has_gpu, plan_capacity
 from redpoll.model.batch import MAX_TOP_LOGPROBS, Batch, Result
+from redpoll.model.checkpoint import Weight
 from redpoll.model.noise import NOISE_RANGE, noise_bits
 from redpoll.model.options import BackendOptions
 from redpoll.model.program import Activation, Attend, Embed, Linear, Norm, Program, Store, Value
@@ -28,9 +30,12 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceBackend:
     overlaps = False
 
-    def __init__(self, program: Program, options: BackendOptions) -> None:
+    def __init__(
+        self, program: Program, options: BackendOptions, device: torch.device | None = None, keep_weights: bool = True
+    ) -> None:
+        """Without `keep_weights`, each weight is read when it is used, and takes no memory in between."""
         self.program = program
-        self.device = torch.device("cpu")
+        self.device = device or torch.device("cuda" if has_gpu() else "cpu")
         self.capacity = plan_capacity(
             program,
             options,
@@ -38,10 +43,12 @@ class ReferenceBackend:
             block_size=BLOCK_SIZE,
             max_rows=256,
             max_samples=128,
-            free_bytes=available_memory(),
+            free_bytes=free_memory(self.device, options) if keep_weights else sys.maxsize,
             cache_share=0.25,
         )
-        self.weights = {weight: weight.read().to(self.device, torch.float32) for weight in program.weights}
+        self.weights: dict[Weight, Tensor] = {}
+        if keep_weights:
+            self.weights = {weight: self._weight(weight) for weight in program.weights}
         self.rotations = program.rotations(self.capacity.max_context)
         self.owners = program.assign_buffers()
         slots = self.capacity.num_blocks, BLOCK_SIZE
@@ -52,7 +59,8 @@ class ReferenceBackend:
     def launch(self, batch: Batch) -> Callable[[], Result]:
         for source, target in batch.copies:
             self.cache[target], self.history[target] = self.cache[source], self.history[source]
-        logits = self.forward(batch)
+        for out in self.forward(batch):
+            logits = out
         shape = len(logits), MAX_TOP_LOGPROBS
         result = Result(np.zeros(shape[0], int), np.zeros(shape[0]), np.zeros(shape, int), np.zeros(shape))
         for index, row in enumerate(batch.sample_rows):
@@ -60,7 +68,8 @@ class ReferenceBackend:
             sample(logits[index].cpu(), history.cpu(), batch, index, result)
         return lambda: result
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Iterator[Tensor]:
+        """Yield each op's output."""
         buffers: dict[Value, Tensor] = {}
 
         def read(value: Value, out: Value) -> Tensor:
@@ -78,7 +87,10 @@ class ReferenceBackend:
                 case Attend():
                     out = self._attend(op, read(op.x, op.out), batch)
             buffers[self.owners[op.out]] = out
-        return out
+            yield out
+
+    def _weight(self, weight: Weight) -> Tensor:
+        return self.weights[weight] if self.weights else weight.read().to(self.device).float()
 
     def _slots(self, batch: Batch, rows: int | slice, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return batch.blocks[batch.tables[rows] + positions // BLOCK_SIZE], positions % BLOCK_SIZE
@@ -86,10 +98,10 @@ class ReferenceBackend:
     def _embed(self, op: Embed, batch: Batch) -> Tensor:
         tokens = torch.tensor(batch.tokens, dtype=torch.int64, device=self.device)
         self.history[self._slots(batch, slice(None), batch.positions)] = tokens
-        return self.weights[op.tokens][tokens] + (self.weights[op.positions][batch.positions] if op.positions else 0)
+        return self._weight(op.tokens)[tokens] + (self._weight(op.positions)[batch.positions] if op.positions else 0)
 
     def _linear(self, op: Linear, x: Tensor) -> Tensor:
-        y = F.linear(normalize(x, op.norm), self.weights[op.weight], None if op.bias is None else op.bias.to(x))
+        y = F.linear(normalize(x, op.norm), self._weight(op.weight), None if op.bias is None else op.bias.to(x))
         if op.gated:
             return ACTIVATIONS[op.activation](y[:, : op.out.width]) * y[:, op.out.width :]
         return ACTIVATIONS[op.activation](y)

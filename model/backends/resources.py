@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-import psutil
+import torch
 
 from redpoll.model.batch import Capacity
 from redpoll.model.errors import StartupError
@@ -22,13 +22,24 @@ def cgroup_numbers(*names: str) -> list[int]:
 
 def available_cores() -> int:
     """Threads beyond the CPU quota are throttled, and the others then wait for them."""
+    import psutil
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if quota := cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
         cores = min(cores, quota[0] // quota[1])
     return max(1, min(cores, psutil.cpu_count(logical=False) or cores))
 
 
-def available_memory() -> int:
+def has_gpu() -> bool:
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def free_memory(device: torch.device, options: BackendOptions) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(device)[0] * options.gpu_memory_fraction)
+    import psutil  # not at the top, because a GPU needs only torch, triton and numpy
+
     limits = cgroup_numbers("memory.max", "memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])

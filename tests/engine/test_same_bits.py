@@ -2,12 +2,14 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import always_drafting, load, run, tokens_of
+from support import engines
+from support.engines import always_drafting, run, tokens_of
 from support.models import GPT2, SMOL, VOCAB, tiny
 
 SAMPLING = Sampling(seed=7, temperature=0.9, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2, top_logprobs=5)
@@ -21,8 +23,14 @@ def bits(updates):
     return [(update.token, update.score) for update in updates]
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2, "mistral", "llama-multi-query"])
-def test_same_bits(name):
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a card shows how its sums round")
+CASES = [(name, "cpu") for name in (SMOL, GPT2, "mistral", "llama-multi-query")]
+CASES += [pytest.param(name, "cuda", marks=needs_card) for name in ("gpt2", "llama3", "mistral")]
+
+
+@pytest.mark.parametrize(("name", "backend"), CASES)
+def test_same_bits(name, backend):
+    load = partial(engines.load, backend=backend)
     model, probe = name if "/" in name else tiny(name, torch.bfloat16), request(0, 90)
     crowd = [request(index, 5 + 7 * index, 20 + index) for index in range(1, 15)]
 

@@ -10,11 +10,13 @@ from redpoll.model.options import BackendOptions
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.protocol import Request, Sampling
 
-TUNED = ["cpu"]
+TUNED = ["cpu", "cuda"]
 BACKENDS = ["reference", *TUNED]
 
 
 def load(model, backend="cpu", speculate=True, **options):
+    if backend == "cuda":  # a card would otherwise be filled, and a graph captured for every bucket
+        options = {"gpu_memory_fraction": 0.2, "step_tokens": 128} | options
     program = build_program(Checkpoint(find_model(str(model))))
     return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size, speculate)
 

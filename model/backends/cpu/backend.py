@@ -13,7 +13,7 @@ from redpoll.model.backends.cpu.simd import LANES, SUPPORTED, TILE_ROWS, Pointer
 from redpoll.model.backends.cpu.step import work
 from redpoll.model.backends.cpu.tables import EDIT, STEP
 from redpoll.model.backends.cpu.threads import Team
-from redpoll.model.backends.resources import available_cores, available_memory, plan_capacity
+from redpoll.model.backends.resources import available_cores, free_memory, plan_capacity
 from redpoll.model.batch import MAX_TOP_LOGPROBS, Batch, Result
 from redpoll.model.errors import StartupError
 from redpoll.model.options import BackendOptions
@@ -33,7 +33,7 @@ class CpuBackend:
         if not SUPPORTED:
             raise StartupError("this CPU lacks FMA or F16C, which the tuned kernels need: use --backend reference")
         cache_dtype = torch.float32 if options.dtype == "float32" else torch.float16
-        stays_bf16 = options.dtype != "float32" and all(weight.dtype == torch.bfloat16 for weight in program.weights)
+        stays_bf16 = options.dtype != "float32" and program.is_bfloat16
         self.capacity = capacity = plan_capacity(
             program,
             options,
@@ -41,7 +41,7 @@ class CpuBackend:
             block_size=LANES,
             max_rows=288,
             max_samples=128,
-            free_bytes=available_memory(),
+            free_bytes=free_memory(torch.device("cpu"), options),
             cache_share=0.25,
         )
         self.lowering = Lowering(program, capacity, torch.bfloat16 if stays_bf16 else cache_dtype)

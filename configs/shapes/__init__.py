@@ -1,0 +1,1 @@
+"""Shapes of well-known models, for benchmarks with random weights."""

@@ -1,0 +1,1 @@
+"""Triton kernels on fixed buffers, replayed as one CUDA graph a step."""

@@ -1,0 +1,195 @@
+"""A Program's memory on the card, and the kernel launches that run it for a bucket of rows."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+
+from redpoll.model.backends.cuda import attention, linear, sampling
+from redpoll.model.backends.cuda.launch import Card, Launch
+from redpoll.model.backends.cuda.staging import RESULT, Layout
+from redpoll.model.batch import Capacity
+from redpoll.model.program import Attend, Embed, Linear, Op, Program, Store, Value
+
+BLOCK_SIZE, STRANDS = attention.BLOCK_SIZE.value, attention.STRANDS.value
+MOST_SPLIT_ROWS = 16  # more rows than this fill a card without splitting their keys
+
+
+def stride_of(value: Value) -> int:
+    return -(-value.width // 16) * 16
+
+
+class Lowering:
+    def __init__(
+        self, program: Program, capacity: Capacity, dtype: torch.dtype, device: torch.device, card: Card
+    ) -> None:
+        self.program, self.capacity, self.device, self.card = program, capacity, device, card
+        self.weights = {weight: self._empty(weight.width, weight.depth, dtype=dtype) for weight in program.weights}
+        self.vectors: dict[torch.Tensor, torch.Tensor] = {}
+        self.rotations = self._vector(program.rotations(capacity.max_context))
+
+        cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        shape = capacity.num_blocks, program.num_layers, 2, program.num_kv_heads, BLOCK_SIZE, program.head_size
+        self.cache = self._empty(*shape, dtype=cache_dtype)
+        self.history = self._empty(capacity.num_blocks, BLOCK_SIZE, dtype=torch.int32)
+        self.layout = Layout(capacity, program.vocab_size)
+        self.words = self._empty(self.layout.size, dtype=torch.int32).zero_()
+        self.inputs = {name: self.words[part] for name, part in self.layout.parts.items()}
+        self.results = self._empty(capacity.max_samples, RESULT.itemsize // 4, dtype=torch.int32).zero_()
+        self.scratch = self._empty(capacity.max_samples, stride_of(program.logits), dtype=torch.int32)
+
+        self.group = program.num_heads // program.num_kv_heads
+        self.num_queries = max(16, triton.next_power_of_2(self.group))
+        self.padded_head = max(16, triton.next_power_of_2(program.head_size))
+        tiles = MOST_SPLIT_ROWS * program.num_kv_heads
+        self.partials = self._empty(tiles, STRANDS, self.num_queries, self.padded_head + 16, dtype=torch.float32)
+        self.arrivals = self._empty(tiles, dtype=torch.int32).zero_()
+
+        # What goes straight into a product is kept in the product's type; sums and the residual stream stay float32.
+        dtypes = {op.x: dtype for op in program.ops if isinstance(op, Linear) and not op.norm}
+        dtypes |= {op.x: cache_dtype for op in program.ops if isinstance(op, Attend)}
+        shared: dict[tuple[Value, torch.dtype], torch.Tensor] = {}
+        self.buffers: dict[Value, torch.Tensor] = {}
+        for value, owner in program.assign_buffers().items():
+            if (key := (owner, dtypes.get(value, torch.float32))) not in shared:
+                rows = capacity.max_samples if value.selected else capacity.max_rows
+                shared[key] = self._empty(rows, stride_of(value), dtype=key[1]).zero_()
+            self.buffers[value] = shared[key]
+
+    def load_weights(self) -> None:
+        for weight, tensor in self.weights.items():
+            tensor.copy_(weight.read_as(tensor.dtype))
+
+    def launches(self, rows: int, one_tile: bool = False) -> list[Launch]:
+        """With `one_tile`, every bucket runs the very same compiled kernels."""
+        samples = min(rows, self.capacity.max_samples)
+        launches = [self._launch(op, samples if op.out.selected else rows, one_tile) for op in self.program.ops]
+        return [*launches, self._sample(samples)]
+
+    def _launch(self, op: Op, rows: int, one_tile: bool) -> Launch:
+        match op:
+            case Embed():
+                return self._embed(op, rows)
+            case Linear():
+                return self._linear(op, rows, linear.SMALL_ROWS if one_tile else rows)
+            case Store():
+                return self._store(op, rows)
+            case Attend():
+                return self._attend(op, rows, split=rows <= MOST_SPLIT_ROWS and not one_tile)
+
+    def _embed(self, op: Embed, rows: int) -> Launch:
+        return Launch(
+            attention.embed,
+            (rows,),
+            out=self.buffers[op.out],
+            token_table=self.weights[op.tokens],
+            position_table=op.positions and self.weights[op.positions],
+            history=self.history,
+            results=self.results,
+            tokens=self.inputs["tokens"],
+            **self._paging(),
+            WIDTH=op.out.width,
+            OUT_STRIDE=stride_of(op.out),
+            RESULT_WORDS=self.results.shape[1],
+            PADDED=triton.next_power_of_2(op.out.width),
+        )
+
+    def _linear(self, op: Linear, rows: int, tiled_for: int) -> Launch:
+        def rows_of(value: Value | None) -> torch.Tensor | None:
+            return self.inputs["sample_rows"] if value and op.out.selected and not value.selected else None
+
+        x, weight = self.buffers[op.x], self.weights[op.weight]
+        tile = linear.choose_tile(self.card, tiled_for, op.out.width, op.gated, x.itemsize, weight.itemsize)
+        return Launch(
+            linear.linear,
+            (triton.cdiv(rows, tile["ROWS"]), triton.cdiv(op.out.width, tile["COLUMNS"])),
+            out=self.buffers[op.out],
+            x=x,
+            x_rows=rows_of(op.x),
+            scale=self._vector(op.norm.scale if op.norm else None),
+            shift=self._vector(op.norm.shift if op.norm else None),
+            weight=weight,
+            bias=self._vector(op.bias),
+            residual=op.residual and self.buffers[op.residual],
+            residual_rows=rows_of(op.residual),
+            num_rows=rows,
+            epsilon=op.norm.epsilon if op.norm else 0.0,
+            WIDTH=op.out.width,
+            DEPTH=op.weight.depth,
+            OUT_STRIDE=stride_of(op.out),
+            X_STRIDE=stride_of(op.x),
+            ACTIVATION=op.activation.value,
+            GATED=op.gated,
+            **tile,
+        )
+
+    def _store(self, op: Store, rows: int) -> Launch:
+        return Launch(
+            attention.rotate_and_store,
+            (rows, self.program.num_kv_heads),
+            **self._heads(op),
+            rotations=self.rotations,
+            query_scale=self._vector(op.query_norm.scale if op.query_norm else None),
+            key_scale=self._vector(op.key_norm.scale if op.key_norm else None),
+            epsilon=op.key_norm.epsilon if op.key_norm else 0.0,
+            OUT_STRIDE=stride_of(op.out),
+            X_STRIDE=stride_of(op.x),
+            MEMBERS=triton.next_power_of_2(self.group + 1),
+        )
+
+    def _attend(self, op: Attend, rows: int, split: bool) -> Launch:
+        stage_bytes = 2 * attention.KEYS.value * self.padded_head * self.cache.itemsize
+        return Launch(
+            attention.attend,
+            (rows, self.program.num_kv_heads, STRANDS if split else 1),
+            **self._heads(op),
+            partials=self.partials if split else None,
+            arrivals=self.arrivals,
+            num_rows=rows,
+            window=op.window,
+            scale=op.scale * math.log2(math.e),
+            STRIDE=stride_of(op.x),
+            QUERIES=self.num_queries,
+            num_stages=2 if 3 * stage_bytes < self.card.shared_bytes else 1,
+        )
+
+    def _sample(self, samples: int) -> Launch:
+        logits = self.program.logits
+        return Launch(
+            sampling.sample,
+            (samples,),
+            results=self.results,
+            logits=self.buffers[logits],
+            scratch=self.scratch,
+            history=self.history,
+            samples=self.inputs["samples"],
+            **self._paging(),
+            VOCAB=logits.width,
+            STRIDE=stride_of(logits),
+            CHUNK=min(4096, max(16, triton.next_power_of_2(logits.width) // 4)),
+            num_warps=16,
+        )
+
+    def _paging(self) -> dict[str, Any]:
+        return {name: self.inputs[name] for name in ("positions", "tables", "blocks")}
+
+    def _heads(self, op: Store | Attend) -> dict[str, Any]:
+        return self._paging() | {
+            "out": self.buffers[op.out],
+            "x": self.buffers[op.x],
+            "cache": self.cache[0, op.layer],
+            "BLOCK_STRIDE": self.cache.stride(0),
+            "KV_HEADS": self.program.num_kv_heads,
+            "GROUP": self.group,
+            "SIZE": self.program.head_size,
+            "PADDED": self.padded_head,
+        }
+
+    def _empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _vector(self, values: torch.Tensor | None) -> torch.Tensor | None:
+        if values is not None and values not in self.vectors:
+            self.vectors[values] = values.to(self.device)
+        return None if values is None else self.vectors[values]
