@@ -28,6 +28,10 @@ class Settings(BaseModel):
     alias: Strings = Field([], description="another name that requests may use for the model; may be repeated")
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="the port to listen on; 0 picks a free one")
+    api_key: Strings = Field([], description="a key that callers must send; may be repeated, or separated by commas")
+    allow_anonymous: bool = Field(False, description="listen beyond loopback even with no key")
+    allowed_host: Strings = Field([], description="a Host, besides localhost, that is served with no key; * for any")
+    cors_origin: Strings = Field([], description="a web origin that may call the API; * for any")
     max_context: PositiveInt | None = Field(None, description="the most tokens in a prompt plus its reply")
     backend: BackendName = Field("auto", description="which kernels run the model")
     dtype: DtypeName = Field("auto", description="auto keeps weights and cache in 16 bits")
@@ -35,6 +39,7 @@ class Settings(BaseModel):
     cache_tokens: PositiveInt | None = Field(None, description="the size of the KV cache")
     step_tokens: PositiveInt | None = Field(None, description="the most tokens computed in one step")
     threads: PositiveInt | None = Field(None, description="threads for the CPU back end")
+    gpu_memory_fraction: float = Field(0.9, gt=0, le=1, description="the share of a GPU's free memory to use")
 
     @property
     def backend_options(self) -> BackendOptions:
@@ -43,13 +48,15 @@ class Settings(BaseModel):
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     for name, field in Settings.model_fields.items():
-        default = "" if field.default in (None, []) else f" (default: {field.default})"
+        default = "" if field.default in (None, [], False) else f" (default: {field.default})"
         options: dict[str, Any] = {"help": f"{field.description}{default}"}
         if name == "model":
             parser.add_argument(name, nargs="?", metavar="MODEL", **options)
             continue
         if get_origin(field.annotation) is list:
-            options["action"] = "append"
+            options |= {"action": "extend", "type": split_commas}
+        elif field.annotation is bool:
+            options |= {"action": "store_const", "const": True}
         elif get_origin(field.annotation) is Literal:
             options["metavar"] = "|".join(get_args(field.annotation))
         parser.add_argument(f"--{name.replace('_', '-')}", **options)

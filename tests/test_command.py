@@ -63,6 +63,7 @@ def failure(*arguments, **variables):
 def test_each_failure_to_start_is_one_clear_line(tmp_path):
     assert "no/such-model" in failure("no/such-model", HF_HUB_OFFLINE="1")
     assert "neither a folder nor a hub model" in failure("./not/a/folder")
+    assert "--api-key" in failure("--host", "0.0.0.0")
     assert "--dtype" in failure("--dtype", "int3")
     assert "limit of 1024" in failure(DISTIL, "--max-context", 5000)
     assert "not enough memory" in failure(DISTIL, "--cache-tokens", 10**12)

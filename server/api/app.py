@@ -3,13 +3,15 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
 from redpoll.server.api import chat, completions, models
+from redpoll.server.api.access import Access, AccessMiddleware
 from redpoll.server.api.errors import install_error_handlers
 from redpoll.server.api.served import ServedModel
 
 
-def create_app(served: list[ServedModel]) -> FastAPI:
+def create_app(served: list[ServedModel], access: Access) -> FastAPI:
     app = FastAPI(
         title="Redpoll",
         version=version("redpoll"),
@@ -19,6 +21,11 @@ def create_app(served: list[ServedModel]) -> FastAPI:
     )
     app.state.models = served
     install_error_handlers(app)
+    app.add_middleware(AccessMiddleware, access=access)
+    if access.origins:  # outermost, because a preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
     for module in (chat, completions, models):
         app.include_router(module.router)
     return app

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
+from redpoll.server.api.access import tenant_of
 from redpoll.server.api.envelope import Json, reply
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation, Job
@@ -77,7 +78,7 @@ async def create_chat_completion(fields: ChatRequest, request: Request) -> Respo
         prompt = model.encode(text, template.is_plain, "messages")
         top_logprobs = fields.top_logprobs if fields.logprobs else None
         job = Job([prompt], "messages", fields.limit, None, top_logprobs, is_reply=True, stops=template.stops)
-        return Generation(model, fields, job)
+        return Generation(model, fields, job, tenant_of(request))
 
     generation = await asyncio.to_thread(prepare)
     return reply(generation, fields, ChatWriter(fields, generation))

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
+from redpoll.server.api.access import tenant_of
 from redpoll.server.api.envelope import Json, reply
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation, Job
@@ -49,7 +50,7 @@ async def create_completion(fields: CompletionRequest, request: Request) -> Resp
         prompts = [model.encode(p, add_special, "prompt") if isinstance(p, str) else p for p in fields.prompts]
         score_prompt = fields.echo and fields.logprobs is not None
         job = Job(prompts, "prompt", fields.limit, 16, fields.logprobs, score_prompt)
-        return Generation(model, fields, job)
+        return Generation(model, fields, job, tenant_of(request))
 
     generation = await asyncio.to_thread(prepare)
     return reply(generation, fields, CompletionWriter(fields, generation))

@@ -34,7 +34,7 @@ class Job:
 class Generation:
     """Building one validates it. Nothing reaches the engine until `deltas` is read."""
 
-    def __init__(self, model: ServedModel, fields: SamplingFields, job: Job) -> None:
+    def __init__(self, model: ServedModel, fields: SamplingFields, job: Job, tenant: int) -> None:
         self.model, self.n = model, fields.n
         if len(job.prompts) * fields.n > MAX_CHOICES:
             raise ApiError(f"The number of prompts times 'n' must be at most {MAX_CHOICES}.", "n")
@@ -53,6 +53,7 @@ class Generation:
                     prompt=prompt,
                     max_tokens=max_tokens,
                     sampling=sampling,
+                    tenant=tenant,
                     choice=choice,
                     end_tokens=end_tokens,
                     min_tokens=fields.min_tokens,

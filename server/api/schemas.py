@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
+from redpoll.model.batch import MAX_BIASES
 from redpoll.server.api.errors import ApiError
-from redpoll.server.api.limits import MAX_BIASES, MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from redpoll.server.api.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]

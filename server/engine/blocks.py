@@ -7,7 +7,7 @@ by hash. Full blocks are shared; a block that matches only in part is copied.
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -52,7 +52,7 @@ class Prefix(NamedTuple):
 class BlockPool:
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
-        self.root = Block(-1)
+        self.roots: defaultdict[int, Block] = defaultdict(lambda: Block(-1))  # by tenant
         self.blocks: list[Block] = []  # grows only when needed, so that unused memory stays untouched
         self.empty: list[Block] = []
         self.idle: OrderedDict[int, Block] = OrderedDict()  # in the tree but not held; the next to go is first
@@ -64,7 +64,7 @@ class BlockPool:
     def find_prefix(self, sequence: Sequence, limit: int) -> Prefix:
         """The longest cached prefix of at most `limit` tokens."""
         shared: list[Block] = []
-        parent, size = self.root, self.block_size
+        parent, size = self.roots[sequence.request.tenant], self.block_size
         for start in range(0, limit, size):
             child, count = parent.closest_child(sequence.tokens[start : min(start + size, limit)])
             if child is None or count < size:
@@ -101,9 +101,9 @@ class BlockPool:
 
     def publish(self, sequence: Sequence, length: int) -> None:
         """Let others find a sequence's first `length` tokens."""
-        size, ids = self.block_size, sequence.blocks
+        size, ids, root = self.block_size, sequence.blocks, self.roots[sequence.request.tenant]
         for index in range(sequence.num_published // size, -(-length // size)):
-            block, parent = self.blocks[ids[index]], self.blocks[ids[index - 1]] if index else self.root
+            block, parent = self.blocks[ids[index]], self.blocks[ids[index - 1]] if index else root
             tokens = sequence.tokens[index * size : min((index + 1) * size, length)]
             twin, shared = parent.closest_child(tokens)
             if twin is None or shared < len(tokens):

@@ -3,6 +3,7 @@
 Token ids are kept as the characters of a string, so that a search is `str.rfind` and needs no index.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from redpoll.server.engine.sequence import Sequence
@@ -24,7 +25,7 @@ class Notes:
 
 class Lookup:
     def __init__(self) -> None:
-        self.history = ""  # recent replies
+        self.history: defaultdict[int, str] = defaultdict(str)  # recent replies, by tenant
         self.notes: dict[Sequence, Notes] = {}
         # How often a guess was right, by its source and the length of its match, and over how many tries.
         self.rates = [[(length + 0.5) / (length + 4) for length in range(LONGEST + 1)] for _ in SOURCES]
@@ -33,7 +34,7 @@ class Lookup:
     def guess(self, sequence: Sequence, most: int, floor: float) -> list[tuple[int, float]]:
         """Up to `most` tokens, each with the chance that it and those before it are right, down to `floor`."""
         notes = self._catch_up(sequence)
-        texts = notes.text, notes.prediction, self.history
+        texts = notes.text, notes.prediction, self.history[sequence.request.tenant]
         matches = [(source, *find_match(notes.text, texts[source])) for source in SOURCES]
         if not (matches := [match for match in matches if match[2]]):
             return []
@@ -53,7 +54,8 @@ class Lookup:
 
     def forget(self, sequence: Sequence) -> None:
         if notes := self.notes.pop(sequence, None):
-            self.history = (self.history + notes.text[max(sequence.num_prompt - 2, 0) :])[-SEARCHED:]
+            tenant, reply = sequence.request.tenant, notes.text[max(sequence.num_prompt - 2, 0) :]
+            self.history[tenant] = (self.history[tenant] + reply)[-SEARCHED:]
 
     def _catch_up(self, sequence: Sequence) -> Notes:
         if sequence not in self.notes:

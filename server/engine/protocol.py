@@ -28,6 +28,7 @@ class Request:
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
+    tenant: int = 0  # requests share a cache, and guesses, only within one
     choice: int = 0  # varies the noise between choices that share a seed
     end_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0

@@ -95,4 +95,4 @@ class Scheduler:
 
 def upcoming(sequence: Sequence, start: int) -> tuple[int, ...]:
     """Equal for two sequences that would next compute the same thing."""
-    return start, *sequence.tokens[start : start + WORTH_WAITING]
+    return sequence.request.tenant, start, *sequence.tokens[start : start + WORTH_WAITING]
