@@ -23,14 +23,14 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._model_configs = [read_json(folder / name) for name in ("generation_config.json", "config.json")]
         self._library = library = load_library_tokenizer(folder)
         self.named = {  # bos_token, eos_token and so on
             key: value["content"] if isinstance(value, dict) else value
             for key, value in self.config.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        self.source = library.to_str()
-        spec = json.loads(self.source)
+        spec = json.loads(library.to_str())
         self.token_bytes = read_token_bytes(spec)
         self.added = {token["content"]: token["id"] for token in spec["added_tokens"]}
         controls = {token["content"]: token for token in spec["added_tokens"] if token["special"]}
@@ -83,9 +83,12 @@ class Tokenizer:
         """A model's vocabulary may be padded past its tokenizer's."""
         return self.token_bytes[token] if token < len(self.token_bytes) else b""
 
-    def id_of(self, name: str) -> int | None:
-        """The id of bos_token, eos_token or the like."""
-        return self._library.token_to_id(self.named[name]) if name in self.named else None
+    def ids_of(self, name: str) -> list[int]:
+        """Every id that the model's files give for bos_token, eos_token or the like."""
+        given = [self._library.token_to_id(self.named[name]) if name in self.named else None]
+        given += [config.get(f"{name}_id") for config in self._model_configs]
+        flat = [token for each in given for token in (each if isinstance(each, list) else [each])]
+        return list(dict.fromkeys(t for t in flat if isinstance(t, int) and 0 <= t < len(self.token_bytes)))
 
 
 def load_library_tokenizer(folder: Path) -> Any:

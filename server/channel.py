@@ -59,9 +59,10 @@ class Channel:
     def send(self, message: object) -> None:
         self.connection.sendall(frame(message))
 
-    def receive(self, wait: bool) -> list[Any]:
+    def receive(self, timeout: float | None) -> list[Any]:
+        """All the messages that have come, waiting up to `timeout` seconds for the first."""
         messages: list[Any] = []
-        while self.poller.poll(None if wait and not messages else 0):
+        while self.poller.poll(0 if messages else timeout and 1000 * timeout):
             if not (data := self.connection.recv(1 << 16)):
                 if messages:
                     break

@@ -4,22 +4,35 @@ import argparse
 import sys
 from importlib.metadata import version
 
+import httpx
+
 from redpoll.model.errors import StartupError
-from redpoll.server.settings import add_flags, read_settings
+from redpoll.server import settings, terminal
+
+
+def serve(flags: argparse.Namespace) -> None:
+    from redpoll.server.serve import serve
+
+    serve(settings.read_settings(flags))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="redpoll", description="An OpenAI-compatible inference server.")
     parser.add_argument("--version", action="version", version=version("redpoll"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    epilog = "Each setting can also come from a variable, such as REDPOLL_MAX_CONTEXT."
-    add_flags(commands.add_parser("serve", help="serve a model", epilog=epilog))
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, purpose, add_flags, run in [
+        ("serve", "serve a model; each flag is also a REDPOLL_* variable", settings.add_flags, serve),
+        ("chat", "talk to a running server", terminal.add_flags, terminal.chat),
+    ]:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(run=run)
+        add_flags(command)
     flags = parser.parse_args()
     try:
-        from redpoll.server.serve import serve
-
-        serve(read_settings(flags))
-    except StartupError as error:
+        flags.run(flags)
+    except (StartupError, terminal.Refused, httpx.InvalidURL) as error:
         sys.exit(f"redpoll: {error}")
+    except httpx.RequestError as error:
+        sys.exit(f"redpoll: no answer from {error.request.url}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -29,7 +29,7 @@ class EngineClient(asyncio.Protocol):
 
     def wait_until_loaded(self) -> Loaded:
         try:
-            message = self.channel.receive(wait=True)[0]
+            message = self.channel.receive(None)[0]
         except ConnectionError:
             status = self.process.wait()
             cause = "was killed, most likely for lack of memory" if status == -9 else f"exited with status {status}"

@@ -6,7 +6,9 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from typing import NoReturn
 
 from redpoll.model.architectures import build_program
 from redpoll.model.backends import choose_backend, create_backend
@@ -14,41 +16,63 @@ from redpoll.model.checkpoint import Checkpoint
 from redpoll.model.errors import StartupError
 from redpoll.server.channel import Abort, Channel, Load, Loaded
 from redpoll.server.engine.engine import Engine
+from redpoll.server.engine.grammar import Constraint, GrammarCompiler, GrammarError
 from redpoll.server.engine.protocol import Request, Update
 
 
-def run(channel: Channel) -> None:
-    load: Load = channel.receive(wait=True)[0]
-    try:
+class Worker:
+    def __init__(self, load: Load) -> None:
         program = build_program(Checkpoint(load.folder))
-        engine = Engine(create_backend(program, load.options), program.vocab_size, load.speculate)
+        self.engine = Engine(create_backend(program, load.options), program.vocab_size, load.speculate)
+        self.loaded = Loaded(choose_backend(load.options.backend), program.vocab_size, self.engine.backend.capacity)
+        self.grammars = GrammarCompiler(load.folder, program.vocab_size)
+        self.threads = ThreadPoolExecutor(2)
+        self.compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
+        self.updates: list[Update] = []
+
+    def run(self, channel: Channel) -> NoReturn:
+        while True:
+            for message in channel.receive(0 if self.engine.busy else 0.001 if self.compiling else None):
+                self._handle(message)
+            for request, compiled in [each for each in self.compiling.values() if each[1].done()]:
+                del self.compiling[request.id]
+                self._add(request, compiled)
+            updates, self.updates = self.updates + self.engine.step(), []
+            if updates:
+                channel.send(updates)
+
+    def _handle(self, message: Abort | list[Request]) -> None:
+        if isinstance(message, Abort):
+            for request_id in message.ids:
+                self.engine.abort(request_id)
+                if request_id in self.compiling:
+                    self.compiling.pop(request_id)[1].cancel()
+            return
+        for request in message:
+            if request.grammar:
+                self.compiling[request.id] = request, self.threads.submit(self.grammars.start, request.grammar)
+            else:
+                self._add(request, None)
+
+    def _add(self, request: Request, compiled: Future[Constraint] | None) -> None:
+        try:
+            self.engine.add(request, compiled.result() if compiled else None)
+        except GrammarError:
+            self.updates.append(Update(request.id, None, None, "bad_grammar", None))
+        except Exception as error:  # its message could quote the request
+            logging.error("the engine refused a request: %s", type(error).__name__)
+            self.updates.append(Update(request.id, None, None, "error", None))
+
+
+def main(channel: Channel) -> None:
+    try:
+        worker = Worker(channel.receive(None)[0])
     except StartupError as error:
         channel.send(error)
         return
-    channel.send(Loaded(choose_backend(load.options.backend), program.vocab_size, engine.backend.capacity))
+    channel.send(worker.loaded)
     gc.freeze()  # a full collection of torch's and numba's objects would stall every stream
-    while True:
-        updates = []
-        for message in channel.receive(wait=not engine.busy):
-            if isinstance(message, Abort):
-                for request_id in message.ids:
-                    engine.abort(request_id)
-            else:
-                updates += add(engine, message)
-        if updates := updates + engine.step():
-            channel.send(updates)
-
-
-def add(engine: Engine, requests: list[Request]) -> list[Update]:
-    """Return an update for each request that could not be added."""
-    failures = []
-    for request in requests:
-        try:
-            engine.add(request)
-        except Exception:
-            logging.exception("the engine refused a request")
-            failures.append(Update(request.id, None, None, "error", None))
-    return failures
+    worker.run(channel)
 
 
 if __name__ == "__main__":
@@ -56,5 +80,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(ConnectionError):
-        run(Channel(socket.socket(fileno=int(sys.argv[1]))))
+        main(Channel(socket.socket(fileno=int(sys.argv[1]))))
     os._exit(0)

@@ -1,49 +1,76 @@
 """POST /v1/chat/completions"""
 
 import asyncio
+from collections import Counter
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
 from redpoll.server.api.access import tenant_of
-from redpoll.server.api.envelope import Json, reply
+from redpoll.server.api.conversation import Content, Conversation, Function, Invocation, OutputFormat, ToolMode, text_of
+from redpoll.server.api.envelope import new_id, reply
 from redpoll.server.api.errors import ApiError
-from redpoll.server.api.generation import Generation, Job
-from redpoll.server.api.limits import MAX_MESSAGES
-from redpoll.server.api.schemas import ChoiceFields, Schema
+from redpoll.server.api.generation import Generation
+from redpoll.server.api.limits import MAX_MESSAGES, MAX_TOOLS
+from redpoll.server.api.schemas import ChoiceFields, Json, Schema
 from redpoll.server.api.served import find_served
 from redpoll.server.api.transport import JsonRoute
 from redpoll.server.text.choice import Delta
-from redpoll.server.text.detokenizer import token_name
-from redpoll.server.text.template import TemplateRefusal
+from redpoll.server.text.parser import Piece
 
 router = APIRouter(route_class=JsonRoute)
 
 
-class TextPart(Schema):
-    type: str
-    text: str
-
-    @field_validator("type")
-    @classmethod
-    def only_text(cls, kind: str) -> str:
-        if kind != "text":
-            raise ValueError("only text parts are supported, not images, audio or files")
-        return kind
+class ToolCall(Schema):
+    id: str = ""
+    function: Invocation
 
 
 class Message(Schema):
-    unsupported: ClassVar[dict[str, list[Any]]] = {"tool_calls": [[]], "function_call": [], "audio": []}
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+    unsupported: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": []}
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
     name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    tool_call_id: str | None = None
 
     def for_template(self) -> Json:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": content}
+        message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+        if self.tool_calls:
+            message["tool_calls"] = [call.function.for_template(call.id) for call in self.tool_calls]
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": text_of(self.content),
+            **message,
+        }
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class AllowedToolsChoice(Schema):
+    allowed_tools: AllowedTools
+
+
+class ResponseFormat(OutputFormat):
+    json_schema: OutputFormat = OutputFormat()
+
+
+class Prediction(Schema):
+    content: Content = ""
 
 
 class ChatRequest(ChoiceFields):
@@ -54,46 +81,69 @@ class ChatRequest(ChoiceFields):
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "response_format": [{"type": "text"}],
     }
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    response_format: ResponseFormat = ResponseFormat()
+    tools: Tools = []
+    tool_choice: ToolMode | Tool | AllowedToolsChoice = "auto"
+    parallel_tool_calls: bool = True
+    prediction: Prediction = Prediction()
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, bool | int | float | Annotated[str, Field(max_length=1000)]] = Field(
+        {}, max_length=32
+    )
+
+    def conversation(self) -> Conversation:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
+        choice, shape = self.tool_choice, self.response_format
+        if isinstance(choice, Tool):
+            choice = AllowedToolsChoice(allowed_tools=AllowedTools(mode="required", tools=[choice]))
+        allowed = None if isinstance(choice, str) else [tool.function.name for tool in choice.allowed_tools.tools]
+        if shape.json_schema.given is not None:
+            shape = shape.model_copy(update={"given": shape.json_schema.given})
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            max_tokens=self.limit,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            schema=shape.content_schema("response_format"),
+            functions=[tool.function for tool in self.tools],
+            tool_mode=choice if isinstance(choice, str) else choice.allowed_tools.mode,
+            allowed_tools=allowed,
+            parallel=self.parallel_tool_calls and not isinstance(self.tool_choice, Tool),
+            prediction=text_of(self.prediction.content),
+            effort=self.reasoning_effort,
+            template_variables=self.chat_template_kwargs,
+        )
 
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(fields: ChatRequest, request: Request) -> Response:
     model = find_served(request, fields.model)
-    if fields.top_logprobs and not fields.logprobs:
-        raise ApiError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
-
-    def prepare() -> Generation:
-        template = model.text.template
-        try:
-            text = template.render([message.for_template() for message in fields.messages])
-        except TemplateRefusal as error:
-            raise ApiError(f"The model's chat template refused these messages: {error}", "messages") from None
-        prompt = model.encode(text, template.is_plain, "messages")
-        top_logprobs = fields.top_logprobs if fields.logprobs else None
-        job = Job([prompt], "messages", fields.limit, None, top_logprobs, is_reply=True, stops=template.stops)
-        return Generation(model, fields, job, tenant_of(request))
-
-    generation = await asyncio.to_thread(prepare)
-    return reply(generation, fields, ChatWriter(fields, generation))
+    generation = await asyncio.to_thread(lambda: fields.conversation().start(model, fields, tenant_of(request)))
+    return reply(generation, fields, ChatWriter(generation, fields.logprobs))
 
 
 class ChatWriter:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, fields: ChatRequest, generation: Generation) -> None:
-        self.wants_logprobs, self.tokenizer = fields.logprobs, generation.model.text.tokenizer
-        self.end_tokens = generation.choices[0].request.end_tokens
+    def __init__(self, generation: Generation, wants_logprobs: bool) -> None:
+        self.generation, self.wants_logprobs = generation, wants_logprobs
         self.num_introduced = 0
+        self.num_calls: Counter[int] = Counter()
 
     def whole(self, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": delta.text, "refusal": None}
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
+        for kind, text in delta.pieces:
+            if kind == "reasoning":
+                message["reasoning_content"] = text
+            elif kind == "call":
+                message["content"] = delta.text or None
+                message.setdefault("tool_calls", []).append(new_call(text))
+            elif kind == "arguments":
+                message["tool_calls"][-1]["function"]["arguments"] = text
         return choice(delta.index, "message", message, self._logprobs(delta), delta.finish)
 
     def chunks(self, delta: Delta) -> list[Json]:
@@ -101,25 +151,27 @@ class ChatWriter:
         introduced = range(self.num_introduced, delta.index + 1)
         self.num_introduced += len(introduced)
         chunks = [choice(index, "delta", {"role": "assistant", "content": ""}) for index in introduced]
-        if delta.text or delta.scored:
-            chunks.append(choice(delta.index, "delta", {"content": delta.text}, self._logprobs(delta)))
+        bodies = [self._body(delta.index, piece) for piece in delta.pieces] or [{}] * bool(delta.scored)
+        chunks += [choice(delta.index, "delta", body) for body in bodies]
+        if delta.scored:
+            chunks[-1]["logprobs"] = self._logprobs(delta)
         if delta.finish:
             chunks.append(choice(delta.index, "delta", {}, finish=delta.finish))
         return chunks
 
-    def _logprobs(self, delta: Delta) -> Json | None:
-        if not self.wants_logprobs:
-            return None
-        content = [
-            self._entry(token, score.logprob) | {"top_logprobs": [self._entry(*each) for each in score.top]}
-            for token, score, _ in delta.scored
-            if score and token not in self.end_tokens
-        ]
-        return {"content": content, "refusal": None}
+    def _body(self, index: int, piece: Piece) -> Json:
+        if piece.kind in ("content", "reasoning"):
+            return {"content" if piece.kind == "content" else "reasoning_content": piece.text}
+        self.num_calls[index] += piece.kind == "call"
+        call = new_call(piece.text) if piece.kind == "call" else {"function": {"arguments": piece.text}}
+        return {"tool_calls": [{"index": self.num_calls[index] - 1, **call}]}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        piece = self.tokenizer.bytes_of(token)
-        return {"token": token_name(piece), "logprob": logprob, "bytes": list(piece)}
+    def _logprobs(self, delta: Delta) -> Json | None:
+        return {"content": self.generation.describe(delta.scored), "refusal": None} if self.wants_logprobs else None
+
+
+def new_call(name: str) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
 
 
 def choice(index: int, key: str, body: Json, logprobs: Json | None = None, finish: str | None = None) -> Json:

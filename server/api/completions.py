@@ -8,11 +8,11 @@ from pydantic import Field
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
 from redpoll.server.api.access import tenant_of
-from redpoll.server.api.envelope import Json, reply
+from redpoll.server.api.envelope import reply
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation, Job
 from redpoll.server.api.limits import MAX_CHOICES
-from redpoll.server.api.schemas import ChoiceFields, TokenIds
+from redpoll.server.api.schemas import ChoiceFields, Json, TokenIds
 from redpoll.server.api.served import find_served
 from redpoll.server.api.transport import JsonRoute
 from redpoll.server.text.choice import Delta, Scored
@@ -57,7 +57,7 @@ async def create_completion(fields: CompletionRequest, request: Request) -> Resp
 
 
 class CompletionWriter:
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, fields: CompletionRequest, generation: Generation) -> None:

@@ -4,14 +4,12 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Protocol
 
 from redpoll.server.api.generation import Generation
-from redpoll.server.api.schemas import ChoiceFields
+from redpoll.server.api.schemas import ChoiceFields, Json
 from redpoll.server.api.transport import Reply, StreamedReply, WholeReply, event
 from redpoll.server.text.choice import Delta
-
-Json = dict[str, Any]
 
 
 class ChoiceWriter(Protocol):
@@ -25,9 +23,13 @@ class ChoiceWriter(Protocol):
         """The choices to send for a delta, each in a chunk of its own."""
 
 
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
 def reply(generation: Generation, fields: ChoiceFields, writer: ChoiceWriter) -> Reply:
     head = {
-        "id": f"{writer.id_prefix}-{secrets.token_hex(12)}",
+        "id": new_id(writer.id_prefix),
         "object": writer.chunk_object if fields.stream else writer.whole_object,
         "created": int(time.time()),
         "model": fields.model or generation.model.names[0],

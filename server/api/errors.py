@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape. They are short, and never echo the input."""
 
+import re
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -28,7 +29,7 @@ def from_validation(error: RequestValidationError) -> ApiError:
     if not path:
         return ApiError("The request body must be a JSON object.")
     # pydantic names a union's members in the path, and a dict's keys are the client's text.
-    param = ".".join(part for part in path if (part.isidentifier() or part.isdigit()) and part not in ("str", "int"))
+    param = ".".join(part for part in path if re.fullmatch(r"(?!str$|int$|bool$|float$)[a-z0-9_]{1,40}", part))
     message = problem["msg"].removeprefix("Value error, ")
     return ApiError(f"Invalid '{param[:100]}': {message[:200]}.", param[:100])
 

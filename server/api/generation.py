@@ -5,14 +5,15 @@ import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
 
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.limits import MAX_CHOICES
-from redpoll.server.api.schemas import SamplingFields
+from redpoll.server.api.schemas import Json, SamplingFields
 from redpoll.server.api.served import ServedModel
 from redpoll.server.engine.protocol import Request, Sampling, Update
-from redpoll.server.text.choice import Choice, Delta
+from redpoll.server.text.choice import Choice, Delta, Scored, joined
+from redpoll.server.text.detokenizer import token_name
+from redpoll.server.text.form import ReplyForm
 from redpoll.server.text.profile import SAMPLING_DEFAULTS
 
 
@@ -26,7 +27,8 @@ class Job:
     default_max_tokens: int | None = None  # None runs to the end of the context
     top_logprobs: int | None = None
     score_prompt: bool = False
-    is_reply: bool = False  # the text starts afresh, and does not continue the prompt
+    form: ReplyForm | None = None  # None continues the prompt as plain text
+    grammar: str | None = None
     stops: list[str] = field(default_factory=list)
     prediction: list[int] = field(default_factory=list)
 
@@ -58,9 +60,10 @@ class Generation:
                     end_tokens=end_tokens,
                     min_tokens=fields.min_tokens,
                     score_prompt=job.score_prompt and choice == 0,
+                    grammar=job.grammar,
                     prediction=job.prediction,
                 )
-                self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, job.is_reply))
+                self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, job.form))
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Yield all that has arrived since the last time. Closing the generator aborts what is left."""
@@ -82,6 +85,8 @@ class Generation:
                 for delta in deltas:
                     if delta.finish == "error":
                         raise ApiError("The engine failed while generating this reply.", status=500)
+                    if delta.finish == "bad_grammar":
+                        raise ApiError("A schema is too complex to enforce, or nothing can satisfy it.")
                     if delta.finish:
                         engine.abort([running.pop(self.choices[delta.index].request.id).request.id])
                 yield deltas
@@ -96,11 +101,13 @@ class Generation:
                 for delta in deltas:
                     parts[delta.index].append(delta)
         return [
-            Delta(index, "".join(d.text for d in each), [s for d in each for s in d.scored], each[-1].finish)
+            Delta(
+                index, joined([p for d in each for p in d.pieces]), [s for d in each for s in d.scored], each[-1].finish
+            )
             for index, each in enumerate(parts)
         ]
 
-    def usage(self) -> dict[str, Any]:
+    def usage(self) -> Json:
         firsts = self.choices[:: self.n]  # a prompt counts once
         prompt = sum(len(choice.request.prompt) for choice in firsts)
         completion = sum(choice.num_tokens for choice in self.choices)
@@ -109,7 +116,21 @@ class Generation:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(choice.num_cached for choice in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(choice.num_reasoning for choice in self.choices)},
         }
+
+    def describe(self, scored: list[Scored]) -> list[Json]:
+        """Logprobs as chat and Responses show them, which leaves out the token that ends the turn."""
+
+        def entry(token: int, logprob: float) -> Json:
+            piece = self.model.text.tokenizer.bytes_of(token)
+            return {"token": token_name(piece), "logprob": logprob, "bytes": list(piece)}
+
+        return [
+            entry(token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
+            for token, score, _ in scored
+            if score and token not in self.choices[0].request.end_tokens
+        ]
 
 
 def choose_sampling(model: ServedModel, fields: SamplingFields, top_logprobs: int | None) -> Sampling:

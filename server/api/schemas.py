@@ -8,6 +8,7 @@ from redpoll.model.batch import MAX_BIASES
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 
+Json = dict[str, Any]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]

@@ -1,5 +1,6 @@
 """The loop: schedule a step, launch it, and turn a step's result into updates."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ from redpoll.model.batch import Backend, Result
 from redpoll.server.engine.plan import Plan
 from redpoll.server.engine.protocol import Finish, PromptReport, Request, Score, Update
 from redpoll.server.engine.scheduler import Scheduler
-from redpoll.server.engine.sequence import Sequence
+from redpoll.server.engine.sequence import Constraint, Sequence
 from redpoll.server.engine.speculation import Speculator
 
 
@@ -24,8 +25,8 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.sequences or self.in_flight)
 
-    def add(self, request: Request) -> None:
-        self.sequences[request.id] = sequence = Sequence(request, self.vocab_size)
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.sequences[request.id] = sequence = Sequence(request, self.vocab_size, constraint)
         self.scheduler.add(sequence)
 
     def abort(self, request_id: int) -> None:
@@ -63,8 +64,10 @@ class Engine:
             while position <= end and not sequence.finished:
                 score = read_score(sequence, result, sample) if sequence.wants_scores else None
                 if logprobs[sample] != logprobs[sample]:  # NaN
-                    updates.append(Update(sequence.request.id, None, None, "error", None))
-                    self.abort(sequence.request.id)
+                    logging.error("a request failed because the model's logits were not finite")
+                    updates.append(self._fail(sequence, "error"))
+                elif sequence.constraint and sequence.tokens[position] < 0:
+                    updates += self._accept_constrained(sequence, position, tokens[sample], score)
                 elif position >= sequence.num_prompt:
                     updates.append(self._accept(sequence, position, tokens[sample], score))
                     if draft and draft[0] == tokens[sample] and not sequence.finished:
@@ -81,6 +84,22 @@ class Engine:
                 pool.publish(sequence, end)
         return updates
 
+    def _fail(self, sequence: Sequence, finish: Finish) -> Update:
+        self.abort(sequence.request.id)
+        return Update(sequence.request.id, None, None, finish, None)
+
+    def _accept_constrained(self, sequence: Sequence, position: int, token: int, score: Score | None) -> list[Update]:
+        """Forced tokens are sent at once, unless they must wait for a step to score them."""
+        sequence.tokens[position] = token
+        try:
+            sequence.follow_grammar(token)
+        except Exception:
+            return [self._fail(sequence, "bad_grammar")]
+        if not sequence.wants_scores:
+            sequence.next_scored = len(sequence.tokens)
+        ready = enumerate(sequence.tokens[position : sequence.next_scored], position)
+        return [self._accept(sequence, at, each, score) for at, each in ready if not sequence.finished]
+
     def _accept(self, sequence: Sequence, position: int, token: int, score: Score | None) -> Update:
         request = sequence.request
         sequence.tokens[position] = token
@@ -91,7 +110,7 @@ class Engine:
         if token in request.end_tokens:
             finish = "stop"
         elif position + 1 == sequence.max_length:
-            finish = "length"
+            finish = sequence.last_finish
         if finish:
             self.abort(request.id)
             if request.max_tokens == 0:

@@ -65,8 +65,8 @@ class Plan:
         sample = len(self.targets) - 1
         if sequence.bias:
             self.biases[sample] = sequence.bias
-        if position < sequence.min_length and sequence.unending_mask is not None:
-            self.masks[sample] = sequence.unending_mask
+        if (mask := sequence.mask_at(position)) is not None:
+            self.masks[sample] = mask
 
     def batch(self) -> Batch:
         self.starts.append(len(self.tokens))

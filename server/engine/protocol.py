@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Finish = Literal["stop", "length", "error"]
+Finish = Literal["stop", "length", "error", "bad_grammar"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Request:
     end_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0
     score_prompt: bool = False
+    grammar: str | None = None  # in llguidance's dialect of Lark
     prediction: list[int] = field(default_factory=list)  # what the reply is likely to contain
 
 

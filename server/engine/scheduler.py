@@ -34,8 +34,8 @@ class Scheduler:
         plan, running, block_size, preemptions = Plan(), self.running, self.capacity.block_size, self.num_preemptions
         for index, sequence in enumerate(running):  # preemption shortens the list from its end
             length = len(sequence.tokens)
-            if length >= sequence.max_length:  # its last token is in flight
-                continue
+            if (length >= sequence.max_length or sequence.constraint) and sequence.tokens[-1] < 0:
+                continue  # the token in flight is its last, or one that its grammar must see first
             if length > len(sequence.blocks) * block_size and not self._make_room(sequence, length):
                 break
             if sequence in drafts and self.pool.grow(sequence, length + len(drafts[sequence])):

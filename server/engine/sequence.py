@@ -2,21 +2,32 @@
 
 import hashlib
 from array import array
+from typing import Protocol
 
 import numpy as np
 
 from redpoll.model.batch import SAMPLING, Bias
-from redpoll.server.engine.protocol import Request, Score
+from redpoll.server.engine.protocol import Finish, Request, Score
 
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow float32
 
 
+class Constraint(Protocol):
+    """See grammar.py, which the engine does not import because a bare GPU host may lack llguidance."""
+
+    mask: np.ndarray
+    is_complete: bool
+
+    def advance(self, token: int | None) -> list[int]: ...
+
+
 class Sequence:
-    def __init__(self, request: Request, vocab_size: int) -> None:
-        self.request = request
+    def __init__(self, request: Request, vocab_size: int, constraint: Constraint | None = None) -> None:
+        self.request, self.constraint = request, constraint if request.max_tokens else None
         self.tokens = list(request.prompt)  # the last is negative while the step that draws it is in flight
         self.num_prompt = len(request.prompt)
         self.max_length = self.num_prompt + max(request.max_tokens, 1)  # asked for none, it draws one and drops it
+        self.last_finish: Finish = "length"  # on reaching max_length
         self.finished = False
 
         self.blocks = array("i")
@@ -32,7 +43,21 @@ class Sequence:
         self.bias = Bias(np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32)) if bias else None
         self.min_length = self.num_prompt + request.min_tokens
         self.unending_mask = mask_without(request.end_tokens, vocab_size) if request.min_tokens else None
-        self.edits_logits = bool(bias or request.min_tokens)
+        self.edits_logits = bool(bias or request.min_tokens or constraint)
+        self.follow_grammar(None)
+
+    def follow_grammar(self, token: int | None) -> None:
+        """Append what the grammar forces after a token. If that completes it, the sequence ends there."""
+        if self.constraint:
+            self.tokens += self.constraint.advance(token)
+            if self.constraint.is_complete and len(self.tokens) <= self.max_length:
+                self.max_length, self.last_finish = len(self.tokens), "stop"
+            del self.tokens[self.max_length :]
+
+    def mask_at(self, position: int) -> np.ndarray | None:
+        if self.constraint:
+            return self.constraint.mask if len(self.constraint.mask) else None
+        return self.unending_mask if position < self.min_length else None
 
 
 def pack_settings(request: Request, vocab_size: int) -> bytes:

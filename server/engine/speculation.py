@@ -59,6 +59,8 @@ class Speculator:
             return {}
         guesses = []
         for sequence in running:
+            if sequence.constraint:  # each guess would need a mask, which can cost more than its row
+                continue
             most = min(LONGEST_DRAFT, sequence.max_length - len(sequence.tokens) - 1)
             guesses += [(chance, token, sequence) for token, chance in self.lookup.guess(sequence, most, floor)]
         drafts: dict[Sequence, list[int]] = {}

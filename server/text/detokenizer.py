@@ -6,16 +6,16 @@ from redpoll.model.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character. Control tokens have no text."""
+    """Holds back the bytes of an unfinished character. Control tokens have no text, unless `shown`."""
 
-    def __init__(self, tokenizer: Tokenizer, starts_text: bool) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool, shown: dict[int, str] | None = None) -> None:
+        self.tokenizer, self.shown = tokenizer, shown or {}
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.strip_space = starts_text and tokenizer.strips_first_space
 
     def add(self, token: int) -> str:
         if token in self.tokenizer.control_ids:
-            return ""
+            return self.shown.get(token, "")
         text = self.decoder.decode(self.tokenizer.bytes_of(token))
         if text and self.strip_space:
             self.strip_space = False

@@ -12,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from redpoll.model.errors import StartupError
 from redpoll.model.files import read_json
 from redpoll.model.tokenizer import Tokenizer
+from redpoll.server.text.form import THINK_END
+from redpoll.server.text.tools import Json, find_tool_format
 
 # For a model that has no template of its own. A reply ends where the model starts another turn.
 PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n{% endfor %}Assistant:"
@@ -25,7 +27,10 @@ class TemplateRefusal(Exception):
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.source = read_source(folder, tokenizer.config)
+        sources = read_sources(folder, tokenizer.config)
+        self.source = sources.get("default", "")
+        self.tool_format = find_tool_format(sources.get("tool_use", self.source))
+        self.reasons = THINK_END in self.source
         self.is_plain = not self.source
         self.stops = PLAIN_STOPS if self.is_plain else []
         environment = ImmutableSandboxedEnvironment(
@@ -35,14 +40,18 @@ class ChatTemplate:
         environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
             self.template = environment.from_string(self.source or PLAIN)
+            self.tool_template = environment.from_string(sources.get("tool_use") or self.source or PLAIN)
         except jinja2.TemplateError as error:
             raise StartupError(f"the model's chat template is not valid: {error}") from None
 
-    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+    def render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
         """The prompt, for `Tokenizer.encode`. Only the template's own control tokens are live in it."""
-        given = self._quote(variables | {"messages": messages})
+        messages, tools = self.tool_format.adapt(messages, tools or [])
+        given = self._quote(
+            (variables or {}) | {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        )
         try:
-            return self.template.render({"add_generation_prompt": True, "tools": None} | given | self.tokenizer.named)
+            return (self.tool_template if tools else self.template).render(given | self.tokenizer.named)
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateRefusal(self.tokenizer.unquote(str(error))[:200]) from None
 
@@ -54,13 +63,12 @@ class ChatTemplate:
         return self.tokenizer.quote(value) if isinstance(value, str) else value
 
 
-def read_source(folder: Path, tokenizer_config: dict[str, Any]) -> str:
+def read_sources(folder: Path, tokenizer_config: Json) -> dict[str, str]:
+    """A model may have several templates, by name."""
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text("utf-8-sig")
+        return {"default": path.read_text("utf-8-sig")}
     source = (read_json(folder / "chat_template.json") | tokenizer_config).get("chat_template") or ""
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), "")
-    return source
+    return {entry["name"]: entry["template"] for entry in source} if isinstance(source, list) else {"default": source}
 
 
 class GenerationTag(Extension):

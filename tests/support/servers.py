@@ -1,6 +1,7 @@
 """Real server processes, on loopback."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import httpx
 import openai
 import psutil
 
-REDPOLL = str(Path(sys.executable).parent / "redpoll")
+REDPOLL = os.environ.get("TESTED_COMMAND") or str(Path(sys.executable).parent / "redpoll")
 
 
 class Server:

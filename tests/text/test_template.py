@@ -19,7 +19,7 @@ MESSAGES = [
 FANCY = """{{ bos_token }}{{ strftime_now('%Y') | length }}
 {% for message in messages %}
     {% if not message.content %}{% continue %}{% endif %}
-    {% if message.role == 'tool' %}{{ raise_exception('no tools, please') }}{% endif %}
+    {% if message.content == 'x' %}{{ raise_exception('no x, please') }}{% endif %}
 {% generation %}{{ message | tojson }}{% endgeneration %}{{ '<|im_' + 'end|>' }}
 {% endfor %}"""
 
@@ -46,11 +46,11 @@ def test_ids_equal_transformers_and_only_the_template_makes_control_tokens(folde
     assert [token for token in typed if token < 3] == [token for token in expected["input_ids"] if token < 3]
 
 
-@pytest.mark.parametrize(("template", "reason"), [(FANCY, "no tools"), ("{{ messages.append(1) }}", "unsafe")])
+@pytest.mark.parametrize(("template", "reason"), [(FANCY, "no x"), ("{{ messages.append(1) }}", "unsafe")])
 def test_a_template_can_refuse_and_is_sandboxed(folder, template, reason):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(TemplateRefusal, match=reason):
-        encode(folder, [{"role": "tool", "content": "x"}])
+        encode(folder, [{"role": "user", "content": "x"}])
 
 
 def test_end_tokens_are_the_union_and_defaults_come_from_the_generation_config(folder):

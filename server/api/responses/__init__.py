@@ -1,0 +1,1 @@
+"""/v1/responses: a translation to and from a Conversation."""

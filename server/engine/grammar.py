@@ -1,0 +1,89 @@
+"""Grammars, compiled by llguidance, and one sequence's place in one."""
+
+import threading
+from functools import lru_cache
+from pathlib import Path
+
+import llguidance
+import numpy as np
+
+from redpoll.model.tokenizer import Tokenizer
+
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the user's schema and text
+CACHED = 64
+# llguidance recurses through a schema, and overflowing the stack would kill the process. The API's limit on
+# objects in a schema keeps it well within this, for every thread started from here on.
+threading.stack_size(128 << 20)
+
+
+class GrammarError(Exception):
+    pass
+
+
+class Constraint:
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self.matcher = matcher
+        self.mask = np.empty(0, np.int32)  # what may come next
+        self.is_complete = False
+
+    def advance(self, token: int | None) -> list[int]:
+        """Take a token, or none at the start. Return the tokens that must follow, which are taken too."""
+        if token is not None:
+            self.matcher.consume_token(token)
+        forced = self.matcher.compute_ff_tokens()
+        if forced:
+            self.matcher.consume_tokens(forced)
+        self.is_complete = self.matcher.is_stopped()
+        if not self.is_complete:
+            self.mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
+        if self.matcher.is_error():  # a matcher never raises
+            raise GrammarError(self.matcher.get_error())
+        return forced
+
+
+class Vocabulary:
+    """Our tokenizer as llguidance wants it, so that the two agree on which tokens are text."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.end_tokens = [token for token in tokenizer.ids_of("eos_token") if token < size] or [0]
+        self.tokenizer, self.eos_token_id, self.bos_token_id = tokenizer, self.end_tokens[0], None
+        self.tokens = [tokenizer.bytes_of(token) for token in range(size)]
+        self.special_token_ids = [token for token in tokenizer.control_ids if token < size]
+        self.lead = tokenizer.encode("\n")
+
+    def __call__(self, piece: bytes) -> list[int]:
+        text = self.tokenizer.quote(piece.decode())
+        if not self.tokenizer.strips_first_space:
+            return self.tokenizer.encode(text)
+        return self.tokenizer.encode("\n" + text)[len(self.lead) :]  # mid-text, so with no space put before it
+
+
+class GrammarCompiler:
+    """Safe to call from several threads. It reads the tokenizer only when first needed."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self.folder, self.vocab_size = folder, vocab_size
+        self.lock = threading.Lock()
+        self.tokenizer: llguidance.LLTokenizer | None = None
+        self.compile = lru_cache(CACHED)(self._compile)
+
+    def start(self, grammar: str) -> Constraint:
+        return Constraint(self.compile(grammar).deep_copy())
+
+    def _compile(self, grammar: str) -> llguidance.LLMatcher:
+        with self.lock:
+            if self.tokenizer is None:
+                vocabulary = Vocabulary(Tokenizer(self.folder), self.vocab_size)
+                wrapper = llguidance.TokenizerWrapper(vocabulary)
+                self.tokenizer = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.end_tokens)
+        matcher = llguidance.LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS)
+        if matcher.is_error():
+            raise GrammarError(matcher.get_error())
+        return matcher
+
+
+@lru_cache(CACHED)
+def find_fault(grammar: str) -> str:
+    """Why a grammar cannot be enforced, or an empty string. It needs no tokenizer."""
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    return messages[0] if is_error else ""
