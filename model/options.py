@@ -5,6 +5,7 @@ from typing import Literal
 
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
 DtypeName = Literal["auto", "float32"]
+Quantization = Literal["none", "int8"]
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class BackendOptions:
 
     backend: BackendName = "auto"
     dtype: DtypeName = "auto"
+    quantize: Quantization = "none"
     max_context: int | None = None
     cache_tokens: int | None = None
     step_tokens: int | None = None

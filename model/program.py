@@ -48,7 +48,7 @@ class Norm:
 class Embed:
     out: Value
     tokens: Weight
-    positions: Weight | None
+    positions: torch.Tensor | None  # small, and so always float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ class Program:
             raise StartupError(f"{self.num_heads} heads cannot share {self.num_kv_heads} key-value heads evenly")
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Value:
-        return self._append(Embed(Value(tokens.depth), tokens, positions))
+        return self._append(Embed(Value(tokens.depth), tokens, positions.read().float().clone() if positions else None))
 
     def linear(
         self,
@@ -168,7 +168,7 @@ class Program:
     def weights(self) -> list[Weight]:
         """Every matrix, a tied one only once."""
         products = [op.weight for op in self.ops if isinstance(op, Linear)]
-        tables = [table for op in self.ops if isinstance(op, Embed) for table in (op.tokens, op.positions) if table]
+        tables = [op.tokens for op in self.ops if isinstance(op, Embed)]
         return list(dict.fromkeys(products + tables))
 
     @property

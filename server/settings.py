@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendName, BackendOptions, DtypeName
+from redpoll.model.options import BackendName, BackendOptions, DtypeName, Quantization
 
 
 def split_commas(value: Any) -> Any:
@@ -35,6 +35,8 @@ class Settings(BaseModel):
     max_context: PositiveInt | None = Field(None, description="the most tokens in a prompt plus its reply")
     backend: BackendName = Field("auto", description="which kernels run the model")
     dtype: DtypeName = Field("auto", description="auto keeps weights and cache in 16 bits")
+    quantize: Quantization = Field("none", description="int8 halves the weights, at a small cost in accuracy")
+    draft_model: str | None = Field(None, description="a small model with the same vocabulary, to guess tokens")
     speculation: Literal["on", "off"] = Field("on", description="check guessed tokens in spare rows of a step")
     cache_tokens: PositiveInt | None = Field(None, description="the size of the KV cache")
     step_tokens: PositiveInt | None = Field(None, description="the most tokens computed in one step")

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -16,6 +17,7 @@ from redpoll.model.checkpoint import Weight
 from redpoll.model.noise import NOISE_RANGE, noise_bits
 from redpoll.model.options import BackendOptions
 from redpoll.model.program import Activation, Attend, Embed, Linear, Norm, Program, Store, Value
+from redpoll.model.quantize import rounded
 
 BLOCK_SIZE = 16
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -34,11 +36,11 @@ class ReferenceBackend:
         self, program: Program, options: BackendOptions, device: torch.device | None = None, keep_weights: bool = True
     ) -> None:
         """Without `keep_weights`, each weight is read when it is used, and takes no memory in between."""
-        self.program = program
+        self.program, self.is_quantized = program, options.quantize == "int8"
         self.device = device or torch.device("cuda" if has_gpu() else "cpu")
         self.capacity = plan_capacity(
             program,
-            options,
+            replace(options, quantize="none"),  # it only rounds as int8 does, and keeps float32
             item_size=4,
             block_size=BLOCK_SIZE,
             max_rows=256,
@@ -90,7 +92,10 @@ class ReferenceBackend:
             yield out
 
     def _weight(self, weight: Weight) -> Tensor:
-        return self.weights[weight] if self.weights else weight.read().to(self.device).float()
+        if self.weights:
+            return self.weights[weight]
+        tensor = weight.read().to(self.device)
+        return rounded(tensor) if self.is_quantized else tensor.float()
 
     def _slots(self, batch: Batch, rows: int | slice, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return batch.blocks[batch.tables[rows] + positions // BLOCK_SIZE], positions % BLOCK_SIZE
@@ -98,7 +103,8 @@ class ReferenceBackend:
     def _embed(self, op: Embed, batch: Batch) -> Tensor:
         tokens = torch.tensor(batch.tokens, dtype=torch.int64, device=self.device)
         self.history[self._slots(batch, slice(None), batch.positions)] = tokens
-        return self._weight(op.tokens)[tokens] + (self._weight(op.positions)[batch.positions] if op.positions else 0)
+        x = self._weight(op.tokens)[tokens]
+        return x if op.positions is None else x + op.positions[batch.positions].to(x)
 
     def _linear(self, op: Linear, x: Tensor) -> Tensor:
         y = F.linear(normalize(x, op.norm), self._weight(op.weight), None if op.bias is None else op.bias.to(x))

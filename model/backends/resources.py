@@ -9,6 +9,7 @@ from redpoll.model.batch import Capacity
 from redpoll.model.errors import StartupError
 from redpoll.model.options import BackendOptions
 from redpoll.model.program import Program
+from redpoll.model.quantize import GROUP
 
 GIB = 2**30
 CGROUP = Path("/sys/fs/cgroup")
@@ -60,7 +61,8 @@ def plan_capacity(
     context = options.max_context or program.max_positions
     if context > program.max_positions:
         raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
-    weight_bytes = item_size * sum(weight.width * weight.depth for weight in program.weights)
+    weight_size = 1 + 2 / GROUP if options.quantize == "int8" else item_size
+    weight_bytes = int(weight_size * sum(weight.width * weight.depth for weight in program.weights))
     block_bytes = item_size * 2 * program.num_layers * program.num_kv_heads * program.head_size * block_size
     fitting = (free_bytes - weight_bytes) // block_bytes
     if fitting < 1:

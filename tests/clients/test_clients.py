@@ -76,7 +76,8 @@ def test_npm_openai(smol):
         import OpenAI from "openai";
         const client = new OpenAI({{ baseURL: "{smol.url}/v1", apiKey: "none" }});
         const shared = {{ model: "{smol.model}", temperature: 0 }};
-        const chat = client.chat.completions.stream({{ ...shared, messages: [{{ role: "user", content: "{QUESTION}" }}] }});
+        const messages = [{{ role: "user", content: "{QUESTION}" }}];
+        const chat = client.chat.completions.stream({{ ...shared, messages }});
         console.log(await chat.finalContent());
         const response = await client.responses.stream({{ ...shared, input: "{QUESTION}" }}).finalResponse();
         console.log(response.output[0].content[0].text);

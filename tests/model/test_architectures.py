@@ -38,6 +38,15 @@ def test_sixteen_bits_stay_close(name, dtype, backend):
     assert np.abs(errors).mean() < 0.01
 
 
+@pytest.mark.parametrize("backend", TUNED)
+@pytest.mark.parametrize("name", ["gpt2", "llama-multi-query"])
+def test_int8_matches_the_reference_with_rounded_weights(name, backend):
+    engines = [load(tiny(name), each, quantize="int8") for each in (backend, "reference")]
+    found, expected = (prompt_logprobs(engine, random_tokens(40)) for engine in engines)
+    exact = oracle_logprobs(oracle(tiny(name)), random_tokens(40))
+    assert 4 * np.abs(found - expected).mean() < np.abs(exact - expected).mean() < 0.05
+
+
 def edited(folder, tmp_path, drop=(), **changes):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text()) | changes
@@ -97,5 +106,5 @@ def test_a_shard_outside_the_folder_is_refused(tmp_path):
 def test_the_kernels_for_avx2():
     """A machine with AVX-512 would otherwise never run them."""
     variables = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "float32_matches and cpu"]
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpu and (float32_matches or int8)"]
     assert subprocess.run(command, env=variables).returncode == 0

@@ -40,3 +40,21 @@ def test_the_default_precision_holds_over_the_full_context(real):
     errors = np.abs(prompt_logprobs(load(name), tokens) - oracle_logprobs(model, tokens))
     print(f"{name}: mean logprob error {errors.mean():.5f}, in the last 256 tokens {errors[-256:].mean():.5f}")
     assert max(errors[:256].mean(), errors.mean(), errors[-256:].mean()) < 0.01
+
+
+def test_int8_diverges_little_from_float32(real):
+    name, model, tokenizer = real
+    tokens, divergences = tokenizer.encode(MANUAL), []
+    engine = load(name, quantize="int8")
+    logits = engine.backend.lowering.logits[:, : engine.vocab_size]  # the API shows only the top 20
+    for start in range(0, 16_000, 4000):
+        prompt, found = tokens[start : start + 384], []
+        engine.add(Request(0, prompt, 0, Sampling(top_logprobs=0), score_prompt=True))
+        while engine.busy:
+            engine.step()
+            found.append(logits.log_softmax(1))
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt])).logits[0].log_softmax(1)
+        divergences.append((expected.exp() * (expected - torch.cat(found))).sum(1).mean())
+    print(f"{name}: mean KL divergence of int8 {np.mean(divergences):.5f}")
+    assert np.mean(divergences) < (0.0025 if name == SMOL else 0.015)

@@ -35,7 +35,7 @@ def compile_all(card, config, options):
     program = build_program(RandomCheckpoint(config | {"num_hidden_layers": 2, "n_layer": 2}, meta))
     dtype = choose_dtype(program, options, card)
     capacity = choose_capacity(program, options, dtype, 80 << 30)
-    lowering = Lowering(program, capacity, dtype, meta, card)
+    lowering = Lowering(program, capacity, dtype, options.quantize == "int8", meta, card)
     launches = [launch for rows in bucket_sizes(capacity.max_rows) for launch in lowering.launches(rows)]
     launches += lowering.launches(capacity.max_rows, one_tile=True)
     kernels = {launch.kernel.warmup(grid=launch.grid, **launch.arguments) for launch in launches}
@@ -52,6 +52,7 @@ if __name__ == "__main__":
         triton.runtime.driver.set_active(SimpleNamespace(**{f"get_current_{key}": answers[key] for key in answers}))
     cases = {name: (config, BackendOptions()) for name, config in shapes().items()}
     cases["qwen3, float32"] = shapes()["smollm2-135m"] | QWEN3, BackendOptions(dtype="float32", step_tokens=64)
+    cases["int8"] = shapes()["llama-3.2-1b"], BackendOptions(quantize="int8", step_tokens=1024)
     for name in sys.argv[2:] or cases:
         shared, count = compile_all(card, *cases[name])
         print(f"sm_{card.capability} {name}: {count} variants, up to {shared} bytes of shared memory", flush=True)

@@ -44,7 +44,8 @@ class CpuBackend:
             free_bytes=free_memory(torch.device("cpu"), options),
             cache_share=0.25,
         )
-        self.lowering = Lowering(program, capacity, torch.bfloat16 if stays_bf16 else cache_dtype)
+        weight_dtype = torch.int8 if options.quantize == "int8" else torch.bfloat16 if stays_bf16 else cache_dtype
+        self.lowering = Lowering(program, capacity, weight_dtype)
         num_threads = options.threads or available_cores()
 
         padded_head = -(-program.head_size // LANES) * LANES

@@ -7,11 +7,11 @@ it multiplies, so a task, which is one strip for one block of rows, finishes its
 import torch
 import torch.nn.functional as F
 
-from redpoll.model.backends.cpu.functions import activate
+from redpoll.model.backends.cpu import quantized, tiles
+from redpoll.model.backends.cpu.functions import activate, first_lanes
 from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, floats, ints, lane_of, load, store
+from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, by_element, floats, ints, lane_of, load, store
 from redpoll.model.backends.cpu.tables import Record
-from redpoll.model.backends.cpu.tiles import FEW_ROWS, multiply, multiply_two
 
 STRIP = 2 * LANES
 BLOCK_FLOATS = 96 * 1024  # a block of rows this large stays in the second-level cache beside a strip
@@ -27,6 +27,9 @@ def in_strips(weight: torch.Tensor, gated: bool) -> torch.Tensor:
 
 def pack(weight: torch.Tensor, gated: bool, out: torch.Tensor) -> None:
     panels = in_strips(weight, gated)
+    if out.dtype == torch.int8:
+        quantized.pack_panels(panels, out)
+        return
     if weight.dtype == torch.bfloat16:  # in the order that simd.load expects
         panels = panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1)
     else:
@@ -44,26 +47,50 @@ def count_blocks(op: Record, rows: int) -> int:
     return -(-rows // max(BLOCK_FLOATS // op.depth, 4 * TILE_ROWS))
 
 
+@inlined
+def multiply_strip(
+    rows: int, x: Pointer, op: Record, panels: Pointer, sums: Pointer, ahead: Pointer, pace: int
+) -> None:
+    if rows <= tiles.FEW_ROWS:
+        tiles.multiply_two(rows, (x, op.x_stride, panels, op.depth, sums, ahead))
+        return
+    for side in range(2):
+        panel, y, later = panels + side * LANES * op.depth, sums + side * LANES, ahead + side * pace * op.depth
+        tiles.multiply(rows, (x, op.x_stride, panel, op.depth, y, STRIP, later, pace))
+
+
+@inlined
+def multiply_int8(rows: int, x: Pointer, op: Record, panels: Pointer, sums: Pointer, ahead: Pointer, pace: int) -> None:
+    for side in range(2):
+        panel, y, later = panels + side * LANES * op.depth, sums + side * LANES, ahead + side * pace * op.depth
+        quantized.multiply(rows, (x, op.x_stride, panel, op.depth, y, STRIP, later, pace))
+
+
+@inlined
+def read_column(panel: Pointer, lane: int, count: int, y: Pointer) -> None:
+    for k in range(count):
+        y[k] = panel[k * LANES + lane_of(panel, lane)]
+
+
+multiply_any, read_any_column = (
+    by_element(multiply_strip, multiply_int8),
+    by_element(read_column, quantized.read_column),
+)
+
+
 @kernel
 def linear(op: Record, weights: Pointer, rows: int, task: int, ahead: Pointer, sums: Pointer) -> None:
     """Run one task, and prefetch the strip at `ahead` at an even pace meanwhile."""
     block, strip = divmod(task, count_strips(op.width, op.gated))
-    depth, stride, panels = op.depth, op.x_stride, weights + (op.weight + strip * STRIP * op.depth)
-    if rows <= FEW_ROWS:
-        multiply_two(rows, (floats(op.x), stride, panels, depth, sums, ahead))
-        finish(op, sums, 0, rows, strip)
-        return
-    tiles, blocks = -(-rows // TILE_ROWS), count_blocks(op, rows)
-    first, last = tiles * block // blocks, tiles * (block + 1) // blocks
+    panels = weights + (op.weight + strip * STRIP * op.depth)
+    count, blocks = -(-rows // TILE_ROWS), count_blocks(op, rows)
+    first, last = count * block // blocks, count * (block + 1) // blocks
     pace = -(-LANES // max(last - first, 1))
     for tile in range(first, last):
-        row = rows * tile // tiles
-        count, x = rows * (tile + 1) // tiles - row, floats(op.x) + row * stride
-        for side in range(2):
-            panel, y = panels + side * LANES * depth, sums + side * LANES
-            multiply(count, (x, stride, panel, depth, y, STRIP, ahead, pace))
-            ahead = ahead + pace * depth
-        finish(op, sums, row, count, strip)
+        row = rows * tile // count
+        height, later = rows * (tile + 1) // count - row, ahead + (tile - first) * 2 * pace * op.depth
+        multiply_any(weights, (height, floats(op.x) + row * op.x_stride, op, panels, sums, later, pace))
+        finish(op, sums, row, height, strip)
 
 
 @kernel
@@ -88,10 +115,10 @@ def embed(op: Record, step: Record, weights: Pointer, row: int) -> None:
     block = ints(step.blocks)[ints(step.tables)[row] + position // LANES]
     ints(step.history)[block * LANES + position % LANES] = token
     y = floats(op.y) + row * op.y_stride
-    column = weights + (op.weight + token // LANES * LANES * op.width + lane_of(weights, token % LANES))
-    for k in range(op.width):
-        y[k] = column[k * LANES]
-    if op.positions >= 0:
-        column = weights + (op.positions + position // LANES * LANES * op.width + lane_of(weights, position % LANES))
-        for k in range(op.width):
-            y[k] += column[k * LANES]
+    read_any_column(weights, (weights + (op.weight + token // LANES * LANES * op.depth), token % LANES, op.width, y))
+    if op.positions:
+        for at in range(0, op.width, LANES):
+            store(
+                y + at,
+                load(y + at) + first_lanes(load(floats(op.positions) + (position * op.width + at)), op.width - at),
+            )

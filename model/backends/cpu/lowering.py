@@ -8,9 +8,11 @@ import torch.nn.functional as F
 
 from redpoll.model.backends.cpu.linear import STRIP, count_strips, in_strips, pack
 from redpoll.model.backends.cpu.memory import allocate
+from redpoll.model.backends.cpu.quantized import stored_depth
 from redpoll.model.backends.cpu.simd import LANES
 from redpoll.model.backends.cpu.tables import OP, Kind
 from redpoll.model.batch import Capacity
+from redpoll.model.checkpoint import Weight
 from redpoll.model.program import Attend, Embed, Linear, Norm, Op, Program, Store, Value
 
 
@@ -21,7 +23,7 @@ def stride_of(value: Value) -> int:
 
 class Lowering:
     def __init__(self, program: Program, capacity: Capacity, dtype: torch.dtype) -> None:
-        self.capacity = capacity
+        self.capacity, self.is_quantized = capacity, dtype == torch.int8
         self.owners = program.assign_buffers()
         self.buffers: dict[object, torch.Tensor] = {}
         self.vectors: list[torch.Tensor] = []  # the table holds only addresses
@@ -30,6 +32,7 @@ class Lowering:
         for op in program.ops:
             self._lower(op)
         self._emit(Kind.SAMPLE, program.logits, self._buffer(program.logits), program.logits)
+        self.logits = self.buffers[self.owners[program.logits]].view(capacity.max_samples, -1)
 
         self.table = np.array([tuple(row.get(name, 0) for name in OP.names or ()) for row in self.rows], OP)
         linears = np.flatnonzero(self.table["kind"] == Kind.LINEAR)
@@ -38,19 +41,28 @@ class Lowering:
     def _pack_weights(self, program: Program, dtype: torch.dtype) -> None:
         gated = {op.weight for op in program.ops if isinstance(op, Linear) and op.gated}
         sizes = {
-            weight: count_strips.py_func(weight.width >> (weight in gated), weight in gated) * STRIP * weight.depth
+            weight: count_strips.py_func(weight.width >> (weight in gated), weight in gated)
+            * STRIP
+            * self._depth(weight)
             for weight in program.weights
         }
         self.offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         self.weights = allocate(sum(sizes.values()), dtype)
         for weight, size in sizes.items():
-            pack(weight.read_as(dtype), weight in gated, self.weights[self.offsets[weight] :][:size])
+            pack(
+                weight.read() if self.is_quantized else weight.read_as(dtype),
+                weight in gated,
+                self.weights[self.offsets[weight] :][:size],
+            )
+
+    def _depth(self, weight: Weight) -> int:
+        return stored_depth(weight.depth) if self.is_quantized else weight.depth
 
     def _lower(self, op: Op) -> None:
         match op:
             case Embed():
-                positions = self.offsets[op.positions] if op.positions else -1
-                self._emit(Kind.EMBED, op.out, 0, op.out, weight=self.offsets[op.tokens], positions=positions)
+                table = {"weight": self.offsets[op.tokens], "depth": self._depth(op.tokens)}
+                self._emit(Kind.EMBED, op.out, 0, op.out, positions=self._vector(op.positions), **table)
             case Linear():
                 self._lower_linear(op)
             case Store():
@@ -64,13 +76,15 @@ class Lowering:
         x = self._input(op.x, op.out, "x")
         if op.norm:
             x = self._emit_into("normed", Kind.NORM, Value(op.x.width, op.out.selected), x, **self._norm(op.norm))
+        if self.is_quantized:
+            x = self._emit_into("quantized", Kind.QUANTIZE, Value(op.x.width, op.out.selected), x)
         bias = torch.zeros(op.weight.width) if op.bias is None else op.bias
         self._emit(
             Kind.LINEAR,
             op.out,
             x,
             op.x,
-            depth=op.weight.depth,
+            depth=self._depth(op.weight),
             weight=self.offsets[op.weight],
             bias=self._vector(in_strips(bias[:, None], op.gated).flatten()),
             activation=op.activation,
@@ -115,5 +129,5 @@ class Lowering:
     def _vector(self, values: torch.Tensor | None) -> int:
         if values is None:
             return 0
-        self.vectors.append(F.pad(values, (0, LANES)))
+        self.vectors.append(F.pad(values.flatten(), (0, LANES)))
         return self.vectors[-1].data_ptr()

@@ -12,7 +12,7 @@ from llvmlite import binding, ir
 from numba import config, from_dtype, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import NativeValue, intrinsic, lower_builtin, models, register_model, unbox
+from numba.extending import NativeValue, intrinsic, lower_builtin, models, overload, register_model, unbox
 
 _features = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 _X86 = binding.get_process_triple().startswith("x86")
@@ -21,9 +21,17 @@ LANES = 32 if "+avx512f" in _features else 16
 TILE_ROWS = 12 if "+avx512f" in _features else 6  # as many vectors as leave a few registers over
 
 Vector = Any
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-ELEMENTS = {"float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "int32": I32, "int64": I64}
+ELEMENTS = {
+    "float32": F32,
+    "float16": ir.HalfType(),
+    "bfloat16": I16,
+    "int8": I8,
+    "int16": I16,
+    "int32": I32,
+    "int64": I64,
+}
 
 
 class VectorType(types.Type):
@@ -128,12 +136,29 @@ def _pointer_to(element: str) -> Any:
     @intrinsic
     def cast(_: Any, address: Any) -> Any:
         kind = ELEMENTS[element].as_pointer()
+        if isinstance(address, PointerType):
+            return _typed(PointerType(element), [address], lambda b, address: b.bitcast(address, kind))
         return _typed(PointerType(element), [types.int64], lambda b, address: b.inttoptr(address, kind))
 
     return cast
 
 
 floats, ints, longs = _pointer_to("float32"), _pointer_to("int32"), _pointer_to("int64")
+as_halves, as_shorts = _pointer_to("float16"), _pointer_to("int16")
+
+
+def by_element(usual: Any, if_int8: Any) -> Any:
+    """Make `function(pointer, arguments)`, which calls one of two kernels. Only that one is compiled."""
+
+    def function(pointer: Pointer, arguments: tuple[Any, ...]) -> None:
+        raise NotImplementedError
+
+    def choose(pointer: PointerType) -> Any:
+        chosen = if_int8 if pointer.element == "int8" else usual
+        return lambda pointer, arguments: chosen(*arguments)
+
+    overload(function, jit_options={"_nrt": False, "forceinline": True})(lambda pointer, arguments: choose(pointer))
+    return function
 
 
 def record_reader(dtype: Any) -> Any:
@@ -218,7 +243,11 @@ def load(_: Any, pointer: Any) -> Any:
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     def emit(b: Any, address: Any, vector: Any) -> None:
         kind = ir.VectorType(ELEMENTS[pointer.element], LANES)
-        b.store(b.fptrunc(vector, kind), b.bitcast(address, kind.as_pointer()), align=2)
+        if pointer.element == "int16":
+            narrow = b.trunc(b.fptosi(_call(b, f"llvm.rint.v{LANES}f32", FLOATS, vector), INTS), kind)
+        else:
+            narrow = b.fptrunc(vector, kind)
+        b.store(narrow, b.bitcast(address, kind.as_pointer()), align=2)
 
     return _typed(types.void, [pointer, *_operands(vector)], emit)
 
@@ -334,6 +363,48 @@ def store_tile(_: Any, y: Any, stride: Any, tile: Any) -> Any:
             b.store(b.extract_value(sums, row), address, align=4)
 
     return _typed(types.void, [y, types.int64, tile], emit)
+
+
+def _sum_pairs(b: Any, x: Any, y: Any) -> Any:
+    """Multiply two vectors of 2 * LANES int16s, and add neighbours. With VNNI, LLVM fuses the next add in too."""
+    name = "llvm.x86.avx512.pmaddw.d.512" if "+avx512bw" in _features else "llvm.x86.avx2.pmadd.wd"
+    if "+avx2" in _features and (LANES == 32) == ("+avx512bw" in _features):
+        halves = [range(LANES), range(LANES, 2 * LANES)]
+        kind = ir.VectorType(I32, LANES // 2)
+        low, high = (_call(b, name, kind, _pick(b, x, x, half), _pick(b, y, y, half)) for half in halves)
+        return _pick(b, low, high, range(LANES))
+    products = b.mul(*(b.sext(each, ir.VectorType(I32, 2 * LANES)) for each in (x, y)))
+    return b.add(*(_pick(b, products, products, range(first, 2 * LANES, 2)) for first in (0, 1)))
+
+
+@intrinsic
+def accumulate_pairs(_: Any, tile: Any, x: Any, stride: Any, weights: Any) -> Any:
+    """As `accumulate`, for a pair of int16s in each float of x and LANES pairs of int8s. The tile holds int32 bits."""
+
+    def emit(b: Any, sums: Any, x: Any, stride: Any, weights: Any) -> Any:
+        shorts = ir.VectorType(I16, 2 * LANES)
+        pairs = b.sext(b.load(b.bitcast(weights, ir.VectorType(I8, 2 * LANES).as_pointer()), align=1), shorts)
+        for row in range(tile.count):
+            pair = b.load(b.bitcast(b.gep(x, [b.mul(stride, I64(row))], inbounds=True), I32.as_pointer()))
+            products = _sum_pairs(b, b.bitcast(_splat(b, pair), shorts), pairs)
+            added = b.add(b.bitcast(b.extract_value(sums, row), INTS), products)
+            sums = b.insert_value(sums, b.bitcast(added, FLOATS), row)
+        return sums
+
+    return _typed(tile, [tile, x, types.int64, weights], emit)
+
+
+@intrinsic
+def add_scaled_tile(_: Any, y: Any, stride: Any, tile: Any, scales: Any) -> Any:
+    """y[row] += tile[row] * scales, for a tile of int32s."""
+
+    def emit(b: Any, y: Any, stride: Any, sums: Any, scales: Any) -> None:
+        for row in range(tile.count):
+            address = b.bitcast(b.gep(y, [b.mul(stride, I64(row))], inbounds=True), FLOATS.as_pointer())
+            values = b.sitofp(b.bitcast(b.extract_value(sums, row), INTS), FLOATS)
+            b.store(_fma(b, values, scales, b.load(address, align=4)), address, align=4)
+
+    return _typed(types.void, [y, types.int64, tile, VECTOR], emit)
 
 
 # Threads

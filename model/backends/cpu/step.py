@@ -7,6 +7,7 @@ from redpoll.model.backends.cpu.attention import attend, plan_tiles, rotate_and_
 from redpoll.model.backends.cpu.functions import copy, normalize
 from redpoll.model.backends.cpu.jit import entry_point, inlined, merged
 from redpoll.model.backends.cpu.linear import STRIP, count_blocks, count_strips, embed, linear
+from redpoll.model.backends.cpu.quantized import quantize_row
 from redpoll.model.backends.cpu.sampling import sample
 from redpoll.model.backends.cpu.simd import Pointer, floats, ints, longs
 from redpoll.model.backends.cpu.tables import Kind, Record
@@ -91,6 +92,8 @@ def run_task(op: Record, step: Record, weights: Pointer, cache: Pointer, task: i
     elif op.kind == Kind.NORM.value:
         x, y = floats(op.x) + task * op.x_stride, floats(op.y) + task * op.y_stride
         normalize(x, y, op.width, floats(op.scale), op.shift != 0, floats(op.shift), op.epsilon)
+    elif op.kind == Kind.QUANTIZE.value:
+        quantize_row(floats(op.x) + task * op.x_stride, floats(op.y) + task * op.y_stride, op.width, op.y_stride)
     elif op.kind == Kind.STORE.value:
         rotate_and_store(op, step, cache, task % step.num_rows, task // step.num_rows, floats(scratch))
     elif op.kind == Kind.ATTEND.value:

@@ -16,6 +16,7 @@ class Kind(IntEnum):
     STORE = 4
     ATTEND = 5
     SAMPLE = 6
+    QUANTIZE = 7
 
 
 def _record(integers: str, floats: str = "") -> np.dtype:
@@ -23,7 +24,7 @@ def _record(integers: str, floats: str = "") -> np.dtype:
     return np.dtype(fields, align=True)
 
 
-# One op. `weight` and `positions` are offsets into the packed weights; rows are `stride` floats apart.
+# One op. `weight` is an offset into the packed weights, and `depth` is as stored there; rows are `stride` floats apart.
 OP = _record(
     "kind selected x x_stride y y_stride width depth"
     " weight positions next_linear bias activation gated residual"

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from redpoll.model.backends.cuda.launch import Tensor
+from redpoll.model.backends.cuda.linear import load_weights
 
 BLOCK_SIZE = tl.constexpr(16)
 KEYS = tl.constexpr(64)  # attended to at a time
@@ -23,6 +24,7 @@ def block_of(blocks: Tensor, table: Tensor, position: Tensor, mask: Tensor) -> T
 def embed(
     out: Tensor,
     token_table: Tensor,
+    steps: Tensor,
     position_table: Tensor,
     history: Tensor,
     results: Tensor,  # the previous step's, [sample, RESULT_WORDS]
@@ -43,9 +45,9 @@ def embed(
         block = block_of(blocks, tl.load(tables + row), position, True)
         tl.store(history + block * BLOCK_SIZE + position % BLOCK_SIZE, token)
         at = tl.arange(0, PADDED)
-        x = tl.load(token_table + token.to(tl.int64) * WIDTH + at, at < WIDTH).to(tl.float32)
+        x = load_weights(token_table, steps, token, at, at < WIDTH, WIDTH).to(tl.float32)
         if position_table is not None:
-            x += tl.load(position_table + position * WIDTH + at, at < WIDTH).to(tl.float32)
+            x += tl.load(position_table + position * WIDTH + at, at < WIDTH)
         tl.store(out + row * OUT_STRIDE + at, x, at < WIDTH)
 
 

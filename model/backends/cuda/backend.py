@@ -33,9 +33,9 @@ class CudaBackend:
         dtype = choose_dtype(program, options, card)
         self.capacity = choose_capacity(program, options, dtype, free_memory(device, options))
         # The interpreter would take minutes over it, and its tests do this check themselves.
-        check = None if interpreted else SelfCheck(program, self.capacity, device)
+        check = None if interpreted else SelfCheck(program, self.capacity, device, options.quantize)
 
-        self.lowering = Lowering(program, self.capacity, dtype, device, card)
+        self.lowering = Lowering(program, self.capacity, dtype, options.quantize == "int8", device, card)
         self.lowering.load_weights()
         self.cache = self.lowering.cache
         self.couriers = itertools.cycle([Courier(self.lowering), Courier(self.lowering)])

@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
+from redpoll.model import quantize
 from redpoll.model.backends.cuda.launch import Card, Tensor
 from redpoll.model.program import Activation
 
 RELU, SILU, GELU, GELU_TANH = (tl.constexpr(Activation[name].value) for name in ("RELU", "SILU", "GELU", "GELU_TANH"))
+GROUP = tl.constexpr(quantize.GROUP)
 SMALL_ROWS = 16
 
 
@@ -37,6 +39,15 @@ def sum_of_64(x: Tensor) -> Tensor:
 
 
 @triton.jit
+def load_weights(weight: Tensor, steps: Tensor, column: Tensor, k: Tensor, mask: Tensor, DEPTH: tl.constexpr) -> Tensor:
+    values = tl.load(weight + column.to(tl.int64) * DEPTH + k, mask, 0)
+    if steps is not None:
+        step = tl.load(steps + column * ((DEPTH + GROUP - 1) // GROUP) + k // GROUP, mask, 0.0)
+        values = values.to(tl.float32) * step.to(tl.float32)
+    return values
+
+
+@triton.jit
 def activate(x: Tensor, ACTIVATION: tl.constexpr) -> Tensor:
     if ACTIVATION == RELU:
         x = tl.where(x < 0, 0.0, x)
@@ -57,6 +68,7 @@ def linear(
     scale: Tensor,  # the norm's, or None
     shift: Tensor,
     weight: Tensor,  # [WIDTH, DEPTH], twice as wide if gated
+    steps: Tensor,  # an int8 weight's scales, or None
     bias: Tensor,
     residual: Tensor,
     residual_rows: Tensor,
@@ -68,6 +80,7 @@ def linear(
     X_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    DTYPE: tl.constexpr,  # of the product's operands
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -89,7 +102,6 @@ def linear(
             variance = tl.maximum(variance - mean * mean, 0.0)
         factor = tl.rsqrt(variance + epsilon)
 
-    weight += columns.to(tl.int64) * DEPTH
     y, gated = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, DEPTH, STEP):
         k = start + tl.arange(0, STEP)
@@ -101,10 +113,11 @@ def linear(
             left = left * factor * tl.load(scale + k, in_depth, 0.0)[None, :]
             if shift is not None:
                 left += tl.load(shift + k, in_depth, 0.0)[None, :]
-        left, inside = left.to(weight.dtype.element_ty), in_depth[:, None] & in_width
-        y = tl.dot(left, tl.load(weight + k[:, None], inside, 0.0), y, input_precision="ieee")
+        left, inside = left.to(DTYPE), in_depth[:, None] & in_width
+        right = load_weights(weight, steps, columns, k[:, None], inside, DEPTH).to(DTYPE)
+        y = tl.dot(left, right, y, input_precision="ieee")
         if GATED:
-            right = tl.load(weight + WIDTH * DEPTH + k[:, None], inside, 0.0)
+            right = load_weights(weight, steps, WIDTH + columns, k[:, None], inside, DEPTH).to(DTYPE)
             gated = tl.dot(left, right, gated, input_precision="ieee")
 
     if bias is not None:

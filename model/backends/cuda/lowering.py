@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 
 from redpoll.model.backends.cuda import attention, linear, sampling
 from redpoll.model.backends.cuda.launch import Card, Launch
 from redpoll.model.backends.cuda.staging import RESULT, Layout
 from redpoll.model.batch import Capacity
 from redpoll.model.program import Attend, Embed, Linear, Op, Program, Store, Value
+from redpoll.model.quantize import GROUP, quantize
 
 BLOCK_SIZE, STRANDS = attention.BLOCK_SIZE.value, attention.STRANDS.value
 MOST_SPLIT_ROWS = 16  # more rows than this fill a card without splitting their keys
@@ -22,10 +24,22 @@ def stride_of(value: Value) -> int:
 
 class Lowering:
     def __init__(
-        self, program: Program, capacity: Capacity, dtype: torch.dtype, device: torch.device, card: Card
+        self,
+        program: Program,
+        capacity: Capacity,
+        dtype: torch.dtype,
+        quantized: bool,
+        device: torch.device,
+        card: Card,
     ) -> None:
         self.program, self.capacity, self.device, self.card = program, capacity, device, card
-        self.weights = {weight: self._empty(weight.width, weight.depth, dtype=dtype) for weight in program.weights}
+        self.dtype, stored = dtype, torch.int8 if quantized else dtype
+        self.weights = {weight: self._empty(weight.width, weight.depth, dtype=stored) for weight in program.weights}
+        self.steps = {  # the scales of int8 weights
+            weight: self._empty(weight.width, triton.cdiv(weight.depth, GROUP), dtype=torch.float16)
+            for weight in program.weights
+            if quantized
+        }
         self.vectors: dict[torch.Tensor, torch.Tensor] = {}
         self.rotations = self._vector(program.rotations(capacity.max_context))
 
@@ -59,7 +73,12 @@ class Lowering:
 
     def load_weights(self) -> None:
         for weight, tensor in self.weights.items():
-            tensor.copy_(weight.read_as(tensor.dtype))
+            if self.steps:
+                values, steps = quantize(weight.read().to(self.device))
+                tensor.copy_(values.flatten(1)[:, : weight.depth])
+                self.steps[weight].copy_(steps)
+            else:
+                tensor.copy_(weight.read_as(tensor.dtype))
 
     def launches(self, rows: int, one_tile: bool = False) -> list[Launch]:
         """With `one_tile`, every bucket runs the very same compiled kernels."""
@@ -84,7 +103,8 @@ class Lowering:
             (rows,),
             out=self.buffers[op.out],
             token_table=self.weights[op.tokens],
-            position_table=op.positions and self.weights[op.positions],
+            steps=self.steps.get(op.tokens),
+            position_table=self._vector(op.positions),
             history=self.history,
             results=self.results,
             tokens=self.inputs["tokens"],
@@ -100,7 +120,7 @@ class Lowering:
             return self.inputs["sample_rows"] if value and op.out.selected and not value.selected else None
 
         x, weight = self.buffers[op.x], self.weights[op.weight]
-        tile = linear.choose_tile(self.card, tiled_for, op.out.width, op.gated, x.itemsize, weight.itemsize)
+        tile = linear.choose_tile(self.card, tiled_for, op.out.width, op.gated, x.itemsize, self.dtype.itemsize)
         return Launch(
             linear.linear,
             (triton.cdiv(rows, tile["ROWS"]), triton.cdiv(op.out.width, tile["COLUMNS"])),
@@ -110,6 +130,7 @@ class Lowering:
             scale=self._vector(op.norm.scale if op.norm else None),
             shift=self._vector(op.norm.shift if op.norm else None),
             weight=weight,
+            steps=self.steps.get(op.weight),
             bias=self._vector(op.bias),
             residual=op.residual and self.buffers[op.residual],
             residual_rows=rows_of(op.residual),
@@ -121,6 +142,7 @@ class Lowering:
             X_STRIDE=stride_of(op.x),
             ACTIVATION=op.activation.value,
             GATED=op.gated,
+            DTYPE=getattr(tl, str(self.dtype).removeprefix("torch.")),
             **tile,
         )
 

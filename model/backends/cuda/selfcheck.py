@@ -8,7 +8,7 @@ import torch
 from redpoll.model.backends.reference import ReferenceBackend
 from redpoll.model.batch import SAMPLING, Batch, Capacity, Result
 from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendOptions
+from redpoll.model.options import BackendOptions, Quantization
 from redpoll.model.program import Program
 
 LENGTH = 150  # spans several strands of keys
@@ -18,12 +18,14 @@ Launcher = Callable[..., Callable[[], Result]]
 
 
 class SelfCheck:
-    def __init__(self, program: Program, capacity: Capacity, device: torch.device) -> None:
+    def __init__(
+        self, program: Program, capacity: Capacity, device: torch.device, quantize: Quantization = "none"
+    ) -> None:
         """Run the reference now, while the card is still empty."""
         self.capacity, self.length = capacity, min(LENGTH, capacity.max_context)
         self.first_scored = max(self.length - min(SCORED, capacity.max_samples), 0)
         self.tokens = np.random.default_rng(0).integers(min(program.vocab_size, 1000), size=self.length + 1)
-        options = BackendOptions(max_context=self.length, cache_tokens=self.length)
+        options = BackendOptions(quantize=quantize, max_context=self.length, cache_tokens=self.length)
         reference = ReferenceBackend(program, options, device, keep_weights=False)
         self.expected = scores(reference.launch(self._batch(0, self.length))())
         torch.cuda.empty_cache()
