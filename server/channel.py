@@ -18,6 +18,7 @@ class Load:
     folder: Path
     options: BackendOptions
     speculate: bool
+    draft_folder: Path | None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ import httpx
 
 from redpoll.model.errors import StartupError
 from redpoll.server import settings, terminal
+from redpoll.server.bench import servers
+from redpoll.server.remote import Refused
 
 
 def serve(flags: argparse.Namespace) -> None:
@@ -23,6 +25,7 @@ def main() -> None:
     for name, purpose, add_flags, run in [
         ("serve", "serve a model; each flag is also a REDPOLL_* variable", settings.add_flags, serve),
         ("chat", "talk to a running server", terminal.add_flags, terminal.chat),
+        ("bench", "time and compare running servers", servers.add_flags, servers.bench),
     ]:
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.set_defaults(run=run)
@@ -30,7 +33,7 @@ def main() -> None:
     flags = parser.parse_args()
     try:
         flags.run(flags)
-    except (StartupError, terminal.Refused, httpx.InvalidURL) as error:
+    except (StartupError, Refused, httpx.InvalidURL) as error:
         sys.exit(f"redpoll: {error}")
     except httpx.RequestError as error:
         sys.exit(f"redpoll: no answer from {error.request.url}: {error}")

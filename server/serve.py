@@ -27,7 +27,9 @@ def serve(settings: Settings) -> None:
         if not (is_loopback(listener.getsockname()[0]) or settings.api_key or settings.allow_anonymous):
             raise StartupError(f"anyone who can reach {settings.host} could use it: set --api-key or --allow-anonymous")
         folder = find_model(settings.model)
-        load = Load(folder, settings.backend_options, settings.speculation == "on")
+        speculate = settings.speculation == "on"
+        draft_folder = find_model(settings.draft_model) if settings.draft_model and speculate else None
+        load = Load(folder, settings.backend_options, speculate, draft_folder)
         with closing(EngineClient(load)) as engine:
             try:
                 text = TextProfile(folder)  # while the engine loads

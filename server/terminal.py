@@ -1,8 +1,6 @@
 """`redpoll chat`: talk to a running server."""
 
 import argparse
-import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -11,17 +9,9 @@ from typing import Any
 
 import httpx
 
+from redpoll.server.remote import Refused, add_server_flags, check, connection_options, read_event
+
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
-
-
-class Refused(Exception):
-    pass
-
-
-def add_server_flags(parser: argparse.ArgumentParser) -> None:
-    keys = os.environ.get("REDPOLL_API_KEY", "")
-    parser.add_argument("--api-key", default=keys.split(",")[0], help="default: REDPOLL_API_KEY")
-    parser.add_argument("--model", help="default: the first that the server lists")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -29,28 +19,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--temperature", type=float)
     add_server_flags(parser)
-
-
-def connection_options(url: str, api_key: str) -> dict[str, Any]:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    return {"base_url": f"{base}/v1", "headers": headers, "timeout": httpx.Timeout(10, read=600)}
-
-
-def check(response: httpx.Response) -> httpx.Response:
-    """The body must have been read."""
-    if response.is_success:
-        return response
-    with suppress(ValueError, LookupError, TypeError):
-        raise Refused(response.json()["error"]["message"])
-    raise Refused(f"{response.url} answered {response.status_code}")
-
-
-def read_event(line: str) -> dict[str, Any]:
-    event = json.loads(line[5:]) if line.startswith("data:") and "[DONE]" not in line[:12] else {}
-    if "error" in event:
-        raise Refused(event["error"]["message"])
-    return event
 
 
 def stream_reply(http: httpx.Client, body: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -8,22 +8,37 @@ import socket
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 from redpoll.model.architectures import build_program
 from redpoll.model.backends import choose_backend, create_backend
+from redpoll.model.batch import Backend
 from redpoll.model.checkpoint import Checkpoint
 from redpoll.model.errors import StartupError
+from redpoll.model.options import BackendOptions
+from redpoll.model.program import Program
 from redpoll.server.channel import Abort, Channel, Load, Loaded
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.grammar import Constraint, GrammarCompiler, GrammarError
 from redpoll.server.engine.protocol import Request, Update
 
 
+def load_draft(folder: Path, served: Program, options: BackendOptions) -> Backend:
+    """It is loaded first, with a small cache, so that the served model can take the rest of the memory."""
+    program = build_program(Checkpoint(folder))
+    if program.vocab_size != served.vocab_size:
+        raise StartupError(f"the draft model has {program.vocab_size} tokens, but the served one {served.vocab_size}")
+    context = min(program.max_positions, options.max_context or served.max_positions, 8192)
+    return create_backend(program, replace(options, max_context=context, cache_tokens=4 * context))
+
+
 class Worker:
     def __init__(self, load: Load) -> None:
         program = build_program(Checkpoint(load.folder))
-        self.engine = Engine(create_backend(program, load.options), program.vocab_size, load.speculate)
+        draft = load_draft(load.draft_folder, program, load.options) if load.draft_folder else None
+        self.engine = Engine(create_backend(program, load.options), program.vocab_size, load.speculate, draft)
         self.loaded = Loaded(choose_backend(load.options.backend), program.vocab_size, self.engine.backend.capacity)
         self.grammars = GrammarCompiler(load.folder, program.vocab_size)
         self.threads = ThreadPoolExecutor(2)

@@ -45,6 +45,7 @@ class Generation:
         end_tokens = frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else model.text.end_tokens)
         stops = ([fields.stop] if isinstance(fields.stop, str) else fields.stop) + job.stops
         self.choices: list[Choice] = []
+        group = next(model.engine.ids)
         for prompt in job.prompts:
             prompt = prompt or model.text.empty_prompt
             max_tokens = choose_limit(model, job, len(prompt), fields.min_tokens)
@@ -55,6 +56,7 @@ class Generation:
                     prompt=prompt,
                     max_tokens=max_tokens,
                     sampling=sampling,
+                    group=group,
                     tenant=tenant,
                     choice=choice,
                     end_tokens=end_tokens,

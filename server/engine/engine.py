@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 
 from redpoll.model.batch import Backend, Result
+from redpoll.server.engine.cost import FEWEST_ROWS, StepCost
+from redpoll.server.engine.draft_model import DraftModel
 from redpoll.server.engine.plan import Plan
 from redpoll.server.engine.protocol import Finish, PromptReport, Request, Score, Update
 from redpoll.server.engine.scheduler import Scheduler
@@ -13,10 +15,11 @@ from redpoll.server.engine.speculation import Speculator
 
 
 class Engine:
-    def __init__(self, backend: Backend, vocab_size: int, speculate: bool = True) -> None:
+    def __init__(self, backend: Backend, vocab_size: int, speculate: bool = True, draft: Backend | None = None) -> None:
         self.backend, self.vocab_size = backend, vocab_size
         self.scheduler = Scheduler(backend.capacity)
-        self.speculator = Speculator(backend.capacity, backend.overlaps) if speculate else None
+        self.cost, model = StepCost(), DraftModel(draft, vocab_size) if draft else None
+        self.speculator = Speculator(backend.capacity, backend.overlaps, self.cost, model) if speculate else None
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: tuple[Plan, Callable[[], Result]] | None = None
         self.num_drafted = self.num_accepted = 0
@@ -34,7 +37,7 @@ class Engine:
             sequence.finished = True
             self.scheduler.remove(sequence)
             if self.speculator:
-                self.speculator.lookup.forget(sequence)
+                self.speculator.forget(sequence)
 
     def step(self) -> list[Update]:
         """If steps overlap, the updates are the previous step's, read while this one runs."""
@@ -42,7 +45,9 @@ class Engine:
         drafting = speculator is not None and speculator.is_worthwhile(len(running))
         launched = None
         if not (drafting and self.in_flight):
-            plan = self.scheduler.schedule(speculator.propose(running) if speculator and drafting else {})
+            drafts = speculator.propose(running) if speculator and drafting else {}
+            started = time.perf_counter()
+            plan = self.scheduler.schedule(drafts, None if drafts else self._row_limit())
             launched = (plan, self.backend.launch(plan.batch())) if plan.chunks else None
         is_timed = launched is not None
         if self.in_flight or (self.backend.overlaps and not drafting):
@@ -50,9 +55,16 @@ class Engine:
         if not launched:
             return []
         plan, result = launched[0], launched[1]()
-        if speculator and is_timed:
-            speculator.cost.observe(len(plan.tokens), time.perf_counter() - started)
+        if is_timed:
+            self.cost.observe(len(plan.tokens), time.perf_counter() - started)
         return self._collect(plan, result)
+
+    def _row_limit(self) -> int | None:
+        """While any stream is under way, long prompts are read in steps short enough to keep it smooth."""
+        running = self.scheduler.running
+        if any(sequence.num_computed >= sequence.num_prompt for sequence in running):
+            return max(self.cost.smooth_rows, len(running) + FEWEST_ROWS)
+        return None
 
     def _collect(self, plan: Plan, result: Result) -> list[Update]:
         updates: list[Update] = []
@@ -105,7 +117,7 @@ class Engine:
         sequence.tokens[position] = token
         report = None
         if position == sequence.num_prompt:
-            report = PromptReport(sequence.num_cached or 0, sequence.prompt_scores)
+            report = PromptReport(sequence.num_cached or 0, sequence.queued_seconds, sequence.prompt_scores)
         finish: Finish | None = None
         if token in request.end_tokens:
             finish = "stop"

@@ -9,7 +9,8 @@ from redpoll.server.engine.sequence import Sequence
 
 
 class Plan:
-    def __init__(self) -> None:
+    def __init__(self, max_rows: int) -> None:
+        self.max_rows = max_rows
         # A sequence, the end of its rows, its first sample, and the position which that sample predicts.
         self.chunks: list[tuple[Sequence, int, int, int]] = []
         self.drafts: dict[Sequence, list[int]] = {}

@@ -28,6 +28,7 @@ class Request:
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
+    group: int | None = None  # shared by the choices of one API request
     tenant: int = 0  # requests share a cache, and guesses, only within one
     choice: int = 0  # varies the noise between choices that share a seed
     end_tokens: frozenset[int] = frozenset()
@@ -44,6 +45,7 @@ class Score(NamedTuple):
 
 class PromptReport(NamedTuple):
     num_cached: int
+    queued_seconds: float
     scores: list[Score]  # from the second token on, if asked for
 
 

@@ -2,9 +2,12 @@
 
 There are no phases. A step spends its rows on closing the gap between the tokens that a sequence has
 and the tokens computed for it: running sequences first, oldest first, then waiting ones.
+
+A group is one API request. When room is short, the group with the fewest running sequences is admitted
+first, and the one with the most gives way.
 """
 
-from collections import deque
+from collections import Counter, OrderedDict, deque
 
 from redpoll.model.batch import Capacity
 from redpoll.server.engine.blocks import BlockPool
@@ -18,79 +21,112 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.pool = BlockPool(capacity.num_blocks, capacity.block_size)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[int, deque[Sequence]] = OrderedDict()  # by group, oldest first
         self.running: list[Sequence] = []  # oldest first
+        self.num_running: Counter[int] = Counter()  # by group
+        self.shut_out: int | None = None  # the group that found no room in the last step
         self.num_preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.setdefault(sequence.group, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        if not sequence.blocks:
+            self._stop_waiting(sequence)
+            return
+        self.running.remove(sequence)
         self.pool.release(sequence)
+        self.num_running[sequence.group] -= 1
+        if not self.num_running[sequence.group]:
+            del self.num_running[sequence.group]
 
-    def schedule(self, drafts: dict[Sequence, list[int]]) -> Plan:
+    def schedule(self, drafts: dict[Sequence, list[int]], max_rows: int | None = None) -> Plan:
         """The drafts, with every running sequence's other rows, must fit in one step."""
-        plan, running, block_size, preemptions = Plan(), self.running, self.capacity.block_size, self.num_preemptions
-        for index, sequence in enumerate(running):  # preemption shortens the list from its end
+        self._make_room()
+        plan, running = Plan(min(max_rows or self.capacity.max_rows, self.capacity.max_rows)), self.running
+        for index, sequence in enumerate(running):
             length = len(sequence.tokens)
             if (length >= sequence.max_length or sequence.constraint) and sequence.tokens[-1] < 0:
                 continue  # the token in flight is its last, or one that its grammar must see first
-            if length > len(sequence.blocks) * block_size and not self._make_room(sequence, length):
-                break
             if sequence in drafts and self.pool.grow(sequence, length + len(drafts[sequence])):
                 plan.add(sequence, length)
                 plan.add_draft(sequence, drafts[sequence])
             elif length - sequence.num_computed == 1:
                 plan.add(sequence, length)
             else:
-                self._add_chunk(plan, sequence, reserved=len(running) - index - 1)
-        if self.waiting and self.num_preemptions == preemptions:
-            self._admit(plan)
+                self._add_chunk(plan, sequence, running[index + 1 :])
+        self.shut_out = self._admit(plan) if self.waiting else None
         return plan
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence, reserved: int) -> None:
-        """Add as much as the step has room for, leaving a row and a sample each for `reserved` others."""
-        rows = self.capacity.max_rows - len(plan.tokens) - reserved
-        samples = self.capacity.max_samples - len(plan.targets) - reserved
-        plan.add(sequence, min(len(sequence.tokens), sequence.num_computed + rows, sequence.next_scored - 1 + samples))
+    def _add_chunk(self, plan: Plan, sequence: Sequence, later: list[Sequence]) -> None:
+        """Leave a row and a sample for each later sequence. A long prompt leaves half the rows to other prompts."""
+        rows = plan.max_rows - len(plan.tokens) - len(later)
+        samples = self.capacity.max_samples - len(plan.targets) - len(later)
+        if len(sequence.tokens) - sequence.num_computed > rows:
+            others_wait = self.shut_out is None and any(group != sequence.group for group in self.waiting)
+            if others_wait or any(each.num_computed < each.num_prompt for each in later):
+                rows //= 2
+        plan.add(
+            sequence,
+            min(len(sequence.tokens), sequence.num_computed + max(rows, 1), sequence.next_scored - 1 + samples),
+        )
 
-    def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempt the youngest until the sequence fits, or is itself preempted. The oldest always fits."""
-        while not self.pool.grow(sequence, length):
-            youngest = self.running.pop()
-            self.pool.release(youngest)
-            self.waiting.appendleft(youngest)
-            self.num_preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
+    def _make_room(self) -> None:
+        """Give every running sequence blocks for its tokens. The oldest is never preempted, and always fits."""
+        size, shut_out = self.capacity.block_size, self.shut_out
+        most = max(self.num_running.values(), default=0) if shut_out in self.waiting else 0
+        if shut_out is not None and most > self.num_running[shut_out] + 1:
+            self._preempt()
+        for sequence in [each for each in self.running if len(each.tokens) > len(each.blocks) * size]:
+            while sequence.blocks and not self.pool.grow(
+                sequence, min(len(sequence.tokens), self.capacity.max_context)
+            ):
+                self._preempt()
 
-    def _admit(self, plan: Plan) -> None:
-        capacity = self.capacity
-        deferred: list[Sequence] = []
-        under_way = {
-            upcoming(each, each.num_published) for each in self.running if each.num_published < each.num_prompt
-        }
-        while (
-            self.waiting
-            and len(plan.tokens) < capacity.max_rows
-            and max(len(plan.targets), len(self.running) + len(deferred)) < capacity.max_samples
-        ):
-            sequence = self.waiting[0]
+    def _preempt(self) -> None:
+        victim = max(reversed(self.running), key=lambda sequence: self.num_running[sequence.group])
+        self.remove(victim)
+        self.waiting.setdefault(victim.group, deque()).appendleft(victim)
+        self.waiting.move_to_end(victim.group, last=False)
+        self.num_preemptions += 1
+
+    def _admit(self, plan: Plan) -> int | None:
+        """Return the group that there was no room for, if any."""
+        most, deferred = self.capacity.max_samples, set[int]()
+        under_way = {upcoming(s, s.num_published) for s in self.running if s.num_published < s.num_prompt}
+        while sequence := self._next_waiting(deferred):
+            if len(self.running) + len(deferred) >= most:
+                return None if deferred else sequence.group
+            if len(plan.tokens) >= plan.max_rows or len(plan.targets) >= most or sequence.tokens[-1] < 0:
+                return None
             prefix = self.pool.find_prefix(sequence, sequence.next_scored - 1)
             ahead = upcoming(sequence, prefix.length)
             if ahead in under_way and prefix.length + WORTH_WAITING < sequence.next_scored:
-                deferred.append(self.waiting.popleft())
+                deferred.add(sequence.group)
                 continue
             if not self.pool.admit(sequence, prefix, plan.copies):
-                break
-            self.running.append(self.waiting.popleft())
+                return sequence.group
+            self._stop_waiting(sequence)
+            self.running.append(sequence)
+            self.num_running[sequence.group] += 1
             under_way.add(ahead)
-            if sequence.num_cached is None:
-                sequence.num_cached = prefix.length
-            self._add_chunk(plan, sequence, reserved=0)
-        self.waiting.extendleft(reversed(deferred))
+            sequence.note_admission(prefix.length)
+            self._add_chunk(plan, sequence, [])
+        return None
+
+    def _next_waiting(self, skipped: set[int]) -> Sequence | None:
+        chosen = None
+        for group in self.waiting:
+            if group not in skipped and (chosen is None or self.num_running[group] < self.num_running[chosen]):
+                chosen = group
+                if not self.num_running[group]:
+                    break
+        return None if chosen is None else self.waiting[chosen][0]
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self.waiting[sequence.group].remove(sequence)
+        if not self.waiting[sequence.group]:
+            del self.waiting[sequence.group]
 
 
 def upcoming(sequence: Sequence, start: int) -> tuple[int, ...]:

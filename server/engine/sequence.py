@@ -1,6 +1,7 @@
 """A request's state inside the engine."""
 
 import hashlib
+import time
 from array import array
 from typing import Protocol
 
@@ -24,6 +25,7 @@ class Constraint(Protocol):
 class Sequence:
     def __init__(self, request: Request, vocab_size: int, constraint: Constraint | None = None) -> None:
         self.request, self.constraint = request, constraint if request.max_tokens else None
+        self.group = request.id if request.group is None else request.group
         self.tokens = list(request.prompt)  # the last is negative while the step that draws it is in flight
         self.num_prompt = len(request.prompt)
         self.max_length = self.num_prompt + max(request.max_tokens, 1)  # asked for none, it draws one and drops it
@@ -34,6 +36,7 @@ class Sequence:
         self.num_computed = 0  # tokens that are in the cache, or will be after the steps in flight
         self.num_published = 0  # tokens that other sequences can find there
         self.num_cached: int | None = None  # tokens that it found there when first admitted
+        self.added_at, self.queued_seconds = time.monotonic(), 0.0
         self.next_scored = 1 if request.score_prompt else self.num_prompt  # the first position that needs logits
         self.prompt_scores: list[Score] = []
 
@@ -45,6 +48,10 @@ class Sequence:
         self.unending_mask = mask_without(request.end_tokens, vocab_size) if request.min_tokens else None
         self.edits_logits = bool(bias or request.min_tokens or constraint)
         self.follow_grammar(None)
+
+    def note_admission(self, num_cached: int) -> None:
+        if self.num_cached is None:
+            self.num_cached, self.queued_seconds = num_cached, time.monotonic() - self.added_at
 
     def follow_grammar(self, token: int | None) -> None:
         """Append what the grammar forces after a token. If that completes it, the sequence ends there."""

@@ -67,7 +67,7 @@ class Choice:
 
     def _add(self, update: Update, pieces: list[Piece]) -> None:
         if update.prompt:
-            self.num_cached, self.prompt_scores = update.prompt
+            self.num_cached, self.prompt_scores = update.prompt.num_cached, update.prompt.scores
         token, was_reasoning, offset = update.token, self.parser.is_reasoning, self.num_parsed
         text = "" if token is None or token in self.request.end_tokens else self.detokenizer.add(token)
         parsed = self.parser.add(text + self.detokenizer.flush(), True) if update.finish else self.parser.add(text)

@@ -4,9 +4,13 @@ import random
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
+from redpoll.model.batch import Result
+from redpoll.model.files import find_model
+from redpoll.server.engine.grammar import GrammarCompiler
 from redpoll.server.engine.protocol import Request, Sampling
 from support import engines
 from support.engines import always_drafting, run, tokens_of
@@ -24,13 +28,14 @@ def bits(updates):
 
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a card shows how its sums round")
-CASES = [(name, "cpu") for name in (SMOL, GPT2, "mistral", "llama-multi-query")]
-CASES += [pytest.param(name, "cuda", marks=needs_card) for name in ("gpt2", "llama3", "mistral")]
+CASES = [(SMOL, "cpu", "int8")] + [(name, "cpu", "none") for name in (SMOL, GPT2, "mistral", "llama-multi-query")]
+CASES += [pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral")]
+CASES += [pytest.param("llama3", "cuda", "int8", marks=needs_card)]
 
 
-@pytest.mark.parametrize(("name", "backend"), CASES)
-def test_same_bits(name, backend):
-    load = partial(engines.load, backend=backend)
+@pytest.mark.parametrize(("name", "backend", "quantize"), CASES)
+def test_same_bits(name, backend, quantize):
+    load = partial(engines.load, backend=backend, quantize=quantize)
     model, probe = name if "/" in name else tiny(name, torch.bfloat16), request(0, 90)
     crowd = [request(index, 5 + 7 * index, 20 + index) for index in range(1, 15)]
 
@@ -45,6 +50,11 @@ def test_same_bits(name, backend):
     assert bits(run(engine, [guessed])[0]) == bits(alone)
     assert 10 < engine.num_accepted < engine.num_drafted
 
+    small = engines.load(model, backend, quantize="int8" if quantize == "none" else "none").backend
+    engine = always_drafting(load(model, draft=small))
+    assert bits(run(engine, [probe, crowd[0]])[0]) == bits(alone)
+    assert engine.num_accepted > 10
+
     assert bits(run(load(model), [*crowd[:7], probe, *crowd[7:]])[7]) == bits(alone)
     assert bits(run(load(model, step_tokens=7), [probe])[0]) == bits(alone)
     for threads in (1, 3):
@@ -53,3 +63,28 @@ def test_same_bits(name, backend):
     engine = load(model, max_context=192, cache_tokens=192)
     assert bits(run(engine, [request(1, 60, 100), probe])[1]) == bits(alone)
     assert engine.scheduler.num_preemptions > 0
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_same_bits_with_a_grammar(quantize):
+    compiler, probe = GrammarCompiler(find_model(SMOL), 49152), request(0, 50, 60)
+    grammar = 'start: (/[a-z ]{5,20}/ ". The next part of it all is: ")+'
+
+    def reply(others=(), overlaps=False, **options):
+        engine = always_drafting(engines.load(SMOL, quantize=quantize, **options))
+        if overlaps:  # as on a GPU; its copy of each result outlives the next step
+            launch, engine.backend.overlaps = engine.backend.launch, True
+            engine.backend.launch = lambda batch: partial(Result, *map(np.copy, launch(batch)()))
+        for other in others:
+            engine.add(other)
+        engine.add(probe, compiler.start(grammar))
+        updates = []
+        while engine.busy:
+            updates += [update for update in engine.step() if update.id == 0]
+        return bits(updates)
+
+    alone = reply()
+    assert len(alone) == 60
+    assert reply([request(index, 9 * index) for index in range(1, 6)], threads=3) == alone
+    assert reply([request(1, 60, 100)], step_tokens=5, max_context=192, cache_tokens=192) == alone
+    assert reply(overlaps=True) == alone

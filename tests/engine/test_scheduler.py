@@ -28,8 +28,8 @@ def continuation(request):
 
 
 class AuditingBackend:
-    def __init__(self, capacity, overlaps=False):
-        self.capacity, self.overlaps = capacity, overlaps
+    def __init__(self, capacity, overlaps=False, skew=False):
+        self.capacity, self.overlaps, self.skew = capacity, overlaps, skew
         self.cache = [[None] * capacity.block_size for _ in range(capacity.num_blocks)]  # each slot's whole prefix
         self.num_rows, self.drawn = 0, []
 
@@ -51,14 +51,19 @@ class AuditingBackend:
         for row in batch.starts[1:] - 1:
             assert all(block(row, at)[at % size] == prefixes[row][: at + 1] for at in range(batch.positions[row] + 1))
         digests = np.array([digest(prefixes[row]) for row in batch.sample_rows], np.int64)
-        self.drawn = np.where(batch.targets < 0, digests % VOCAB, batch.targets).tolist()
+        self.drawn = np.where(
+            batch.targets < 0, (digests + self.skew * (digests % 5 == 0)) % VOCAB, batch.targets
+        ).tolist()
         result = Result(np.array(self.drawn), digests.astype(float), *np.zeros((2, len(digests), 0)))
         return lambda: result
 
 
-def engine_with(overlaps=False, speculate=False, **sizes):
+def engine_with(overlaps=False, speculate=False, draft=False, **sizes):
     sizes = {"max_context": 200, "block_size": 16, "num_blocks": 100, "max_rows": 64, "max_samples": 16} | sizes
-    return Engine(AuditingBackend(Capacity(**sizes), overlaps), VOCAB, speculate)
+    draft = AuditingBackend(Capacity(30, 4, 12, 16, 16), skew=True) if draft else None
+    engine = Engine(AuditingBackend(Capacity(**sizes), overlaps), VOCAB, speculate, draft)
+    engine.cost.smooth_rows, engine.cost.observe = 1000, lambda rows, seconds: None
+    return engine
 
 
 def random_request(generator, index, earlier):
@@ -67,7 +72,9 @@ def random_request(generator, index, earlier):
     ends = frozenset(generator.choice([[], [], [0]]))
     scored = generator.random() < 0.2
     limit = generator.randrange(41 - len(prompt))
-    return Request(index, prompt, limit, Sampling(top_logprobs=0), end_tokens=ends, score_prompt=scored)
+    return Request(
+        index, prompt, limit, Sampling(top_logprobs=0), group=index // 5 * 5, end_tokens=ends, score_prompt=scored
+    )
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -78,9 +85,9 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
     blocks = -(-40 // size) * generator.choice([1, 2, 8])
     samples = min(rows, generator.choice([2, 16]))
     engine = engine_with(
-        overlaps, True, max_context=40, block_size=size, num_blocks=blocks, max_rows=rows, max_samples=samples
+        overlaps, True, seed % 2, max_context=40, block_size=size, num_blocks=blocks, max_rows=rows, max_samples=samples
     )
-    cost = always_drafting(engine).speculator.cost
+    cost = always_drafting(engine).cost
     pool, requests, updates, aborted, texts = engine.scheduler.pool, [], {}, set(), [[]]
     for _ in range(20_000):
         while len(requests) < 40 and generator.random() < 0.4:
@@ -100,6 +107,7 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
             break
     assert not engine.busy
     assert pool.num_held == 0
+    assert not (engine.speculator.model and engine.speculator.model.pool.num_held)
     for request in requests:
         found, expected = updates.get(request.id, []), continuation(request) or [None]
         assert tokens_of(found) == (expected[: len(found)] if request.id in aborted else expected)
@@ -142,3 +150,26 @@ def test_a_long_prompt_does_not_stop_a_running_stream():
     engine.step()
     engine.add(Request(1, [2] * 190, 1))
     assert [[update.id for update in engine.step()] for _ in range(4)] == [[0], [0], [0], [0, 1]]
+
+
+def steps_until_it_ends(engine, request):
+    engine.add(request)
+    return next(step for step in range(10_000) if any(u.id == request.id and u.finish for u in engine.step()))
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("num_blocks", [13, 1000], ids=["short of blocks", "short of places"])
+def test_one_clients_many_choices_do_not_starve_another(overlaps, num_blocks):
+    engine = engine_with(overlaps, num_blocks=num_blocks)
+    for index in range(128):
+        engine.add(Request(index, [index % 3, index // 3 % 3, index // 9 % 3], 190, group=0))
+    for _ in range(10):
+        engine.step()
+    assert steps_until_it_ends(engine, Request(200, [2] * 20, 20)) < 30
+
+
+def test_a_long_prompt_does_not_starve_a_short_one():
+    engine = engine_with(max_context=1600, max_rows=32, num_blocks=200)
+    engine.add(Request(0, [1] * 1500, 1))
+    engine.step()
+    assert steps_until_it_ends(engine, Request(1, [2] * 40, 1)) < 4

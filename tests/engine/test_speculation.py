@@ -3,10 +3,11 @@ import random
 import pytest
 
 from redpoll.model.batch import Capacity
+from redpoll.server.engine.cost import StepCost
 from redpoll.server.engine.lookup import LONGEST, find_match
 from redpoll.server.engine.protocol import Request
 from redpoll.server.engine.sequence import Sequence
-from redpoll.server.engine.speculation import Speculator, StepCost
+from redpoll.server.engine.speculation import Speculator
 
 
 def test_a_match_is_the_longest_and_latest():
@@ -35,7 +36,7 @@ def looping(index):
 
 
 def speculator():
-    made = Speculator(Capacity(2000, 16, 100, 256, 128), overlaps=False)
+    made = Speculator(Capacity(2000, 16, 100, 256, 128), False, StepCost())
     made.cost.floor, made.cost.per_row = 6e-3, 8e-4
     return made
 

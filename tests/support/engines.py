@@ -14,16 +14,18 @@ TUNED = ["cpu", "cuda"]
 BACKENDS = ["reference", *TUNED]
 
 
-def load(model, backend="cpu", speculate=True, **options):
+def load(model, backend="cpu", speculate=True, draft=None, **options):
     if backend == "cuda":  # a card would otherwise be filled, and a graph captured for every bucket
         options = {"gpu_memory_fraction": 0.2, "step_tokens": 128} | options
     program = build_program(Checkpoint(find_model(str(model))))
-    return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size, speculate)
+    return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size, speculate, draft)
 
 
 def always_drafting(engine):
     """Make rows look nearly free, so that whether there are drafts does not depend on the clock."""
-    cost = engine.speculator.cost
+    cost, model = engine.cost, engine.speculator.model
+    if model:
+        model.cost.observe = lambda rows, seconds: None
     cost.floor, cost.per_row, cost.observe = 1.0, 0.02, lambda rows, seconds: None
     return engine
 

@@ -8,6 +8,7 @@ helper is asleep or has lost its core, and which thread runs a task changes no b
 import threading
 import weakref
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,7 +17,9 @@ from redpoll.model.backends.cpu.simd import Pointer, atomic_add, atomic_load, co
 
 # Offsets into the shared counters, each on cache lines of its own.
 SPACING = 16
-PHASE, PRESENT, FINISHED, CURSORS = (SPACING * line for line in range(4))  # PHASE is odd while a step is open
+PHASE, DISMISSED, PRESENT, FINISHED, CURSORS = (
+    SPACING * line for line in range(5)
+)  # PHASE is odd while a step is open
 SPINS = 200  # before a waiting thread offers its core to the HTTP process
 PATIENCE = 5000  # waits, a few milliseconds in all, before an idle helper sleeps
 
@@ -71,7 +74,7 @@ def close_step(counters: Pointer) -> None:
 def join_step(counters: Pointer, previous: int) -> int:
     """Wait for a step other than `previous` and return its phase, or 0 if none comes soon."""
     waited = 0
-    while waited < PATIENCE:
+    while waited < PATIENCE and not atomic_load(counters + DISMISSED):
         phase = atomic_load(counters + PHASE)
         if phase % 2 and phase != previous:
             atomic_add(counters + PRESENT, 1)
@@ -90,8 +93,10 @@ def leave_step(counters: Pointer) -> None:
 class Team:
     """The caller is thread 0. The helpers end when the team is dropped."""
 
+    latest: ClassVar[np.ndarray] = np.zeros(CURSORS, np.int64)  # the counters of the team that ran last
+
     def __init__(self, num_threads: int, work: Callable[..., None]) -> None:
-        counters = np.zeros(CURSORS + num_threads * SPACING, np.int64)
+        self.counters = counters = np.zeros(CURSORS + num_threads * SPACING, np.int64)
         self.work = lambda thread: work(counters, thread, num_threads)
         self.alarms = [threading.Event() for _ in range(num_threads - 1)]
         dropped = threading.Event()
@@ -100,6 +105,8 @@ class Team:
         weakref.finalize(self, _set_all, [dropped, *self.alarms])
 
     def run(self) -> None:
+        if Team.latest is not self.counters:  # another model's helpers must not spin on our cores
+            Team.latest[DISMISSED], self.counters[DISMISSED], Team.latest = 1, 0, self.counters
         _set_all(self.alarms)
         self.work(0)
 
