@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import secrets
 from pathlib import Path
@@ -16,6 +17,7 @@ from redpoll.model.files import read_json
 
 GPT2_DIGEST = "466832fd55dd9c3f008645f08ab0a00b3ff4a0e034a7edb40839627eb84482ea"  # of its vocabulary and merges
 GPT2_END = "<|endoftext|>"
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would spin on the engine's cores
 
 
 class Tokenizer:

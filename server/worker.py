@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,10 @@ from redpoll.server.channel import Abort, Channel, Load, Loaded
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.grammar import Constraint, GrammarCompiler, GrammarError
 from redpoll.server.engine.protocol import Request, Update
+
+# Tokens that come faster than a screen refreshes are sent together, but a first or last one never waits.
+# Each send wakes the HTTP process and its clients, which on a CPU take their time from the kernels.
+SEND_INTERVAL = 0.016
 
 
 def load_draft(folder: Path, served: Program, options: BackendOptions) -> Backend:
@@ -44,6 +49,7 @@ class Worker:
         self.threads = ThreadPoolExecutor(2)
         self.compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
         self.updates: list[Update] = []
+        self.sent_at = 0.0
 
     def run(self, channel: Channel) -> NoReturn:
         while True:
@@ -52,9 +58,11 @@ class Worker:
             for request, compiled in [each for each in self.compiling.values() if each[1].done()]:
                 del self.compiling[request.id]
                 self._add(request, compiled)
-            updates, self.updates = self.updates + self.engine.step(), []
-            if updates:
-                channel.send(updates)
+            self.updates += self.engine.step()
+            is_due = time.monotonic() > self.sent_at + SEND_INTERVAL or not self.engine.busy
+            if self.updates and (is_due or any(update.prompt or update.finish for update in self.updates)):
+                channel.send(self.updates)
+                self.updates, self.sent_at = [], time.monotonic()
 
     def _handle(self, message: Abort | list[Request]) -> None:
         if isinstance(message, Abort):
