@@ -14,11 +14,13 @@ COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY model model
 COPY server server
-RUN /opt/redpoll/bin/pip install --no-cache-dir -c constraints.txt .
+ARG EXTRAS
+RUN /opt/redpoll/bin/pip install --no-cache-dir -c constraints.txt ".$EXTRAS"
 
 FROM base
 RUN useradd --uid 10001 --home-dir /data --no-create-home redpoll && install -d -o redpoll /data
 COPY --from=build /opt/redpoll /opt/redpoll
+RUN ln -s /opt/redpoll/bin/redpoll /opt/redpoll/bin/ray /usr/local/bin
 USER 10001
 # Models and compiled kernels are all kept under HOME.
 ENV HOME=/data REDPOLL_HOST=0.0.0.0 HF_HUB_DISABLE_TELEMETRY=1

@@ -3,12 +3,15 @@
 import pickle
 import select
 import socket
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from redpoll.model.batch import Capacity
 from redpoll.model.options import BackendOptions
+from redpoll.server.engine.protocol import Update
+from redpoll.server.logs import LogFormat
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Load:
     options: BackendOptions
     speculate: bool
     draft_folder: Path | None
+    log_format: LogFormat
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,20 @@ class Abort:
 
 @dataclass(frozen=True)
 class Loaded:
-    """The engine's first message, unless that is a StartupError. After it come lists of Update."""
+    """The engine's first message, unless that is a StartupError. After it come Reports."""
 
     backend: str
     vocab_size: int
     capacity: Capacity
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sent at least once a second while the engine works, and whenever it falls idle."""
+
+    updates: list[Update]
+    levels: Counter[str]
+    counts: Counter[str]  # since the last Report
 
 
 def frame(message: object) -> bytes:

@@ -1,74 +1,98 @@
-"""The HTTP process's handle on the engine's."""
+"""The handle on one engine process."""
 
 import asyncio
-import itertools
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from contextlib import suppress
 
 from redpoll.model.errors import StartupError
-from redpoll.server.channel import Abort, Channel, Load, Loaded, frame, unframe
-from redpoll.server.engine.protocol import Request, Update
+from redpoll.server.channel import Abort, Channel, Load, Loaded, Report, frame, unframe
+from redpoll.server.engine.protocol import Request
+from redpoll.server.link import EngineLink
 
-Listener = Callable[[Update], None]
 
-
-class EngineClient(asyncio.Protocol):
-    def __init__(self, load: Load) -> None:
+class EngineClient(EngineLink, asyncio.Protocol):
+    def __init__(self, load: Load, step_timeout: float) -> None:
         """Start the engine's process, which then loads the model."""
+        super().__init__()
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "redpoll.server.worker", str(theirs.fileno())]
             self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
         self.channel = Channel(ours)
         self.channel.send(load)
-        self.ids = itertools.count()
-        self.listeners: dict[int, Listener] = {}
-        self.lost = asyncio.Event()
+        self.step_timeout = step_timeout
+        self.silent_since: float | None = None  # while it owes us a Report
+        self.watchdog: asyncio.TimerHandle | None = None
 
-    def wait_until_loaded(self) -> Loaded:
+    def wait_until_loaded(self) -> None:
         try:
-            message = self.channel.receive(None)[0]
+            message: Loaded | StartupError = self.channel.receive(None)[0]
         except ConnectionError:
             status = self.process.wait()
             cause = "was killed, most likely for lack of memory" if status == -9 else f"exited with status {status}"
             raise StartupError(f"the engine {cause} while it loaded the model") from None
         if isinstance(message, StartupError):
             raise message
-        return message
+        self.loaded = message
 
     async def connect(self) -> None:
-        """Hand the socket to the running event loop."""
         loop = asyncio.get_running_loop()
         self.transport, _ = await loop.create_unix_connection(lambda: self, sock=self.channel.connection)
+        self._send_abort([])  # for a first Report
 
     def close(self) -> None:
         self.process.kill()
-        self.process.wait()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
 
-    def submit(self, requests: list[Request], listener: Listener) -> None:
-        """The listener hears each request's updates, up to its last or until it is aborted."""
-        self.listeners.update((request.id, listener) for request in requests)
+    def is_healthy(self) -> bool:
+        """An idle engine is asked for a Report, so that the next check notices if it hangs."""
         if self.lost.is_set():
-            self.connection_lost(None)
-        else:
-            self.transport.write(frame(requests))
-
-    def abort(self, ids: list[int]) -> None:
-        if live := [each for each in ids if self.listeners.pop(each, None)]:
-            self.transport.write(frame(Abort(live)))
+            return False
+        if self.silent_since is None:
+            self._send_abort([])
+            return True
+        return time.monotonic() - self.silent_since < self.step_timeout / 2
 
     def data_received(self, data: bytes) -> None:
         self.channel.buffer += data
-        for updates in unframe(self.channel.buffer):
-            self._deliver(updates)
+        for report in unframe(self.channel.buffer):
+            self.receive(report)
+        self.silent_since = time.monotonic() if self.listeners else None
+
+    def receive(self, report: Report) -> None:
+        self.levels = report.levels
+        self.totals.update(report.counts)
+        for update in report.updates:
+            self._deliver(update)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.why_lost = self.why_lost or "the engine's process ended unexpectedly"
         self.lost.set()
-        self._deliver([Update(each, None, None, "error", None) for each in self.listeners])
+        self.end_all("error")
 
-    def _deliver(self, updates: list[Update]) -> None:
-        for update in updates:
-            if listener := (self.listeners.pop if update.finish else self.listeners.get)(update.id, None):
-                listener(update)
+    def _send_requests(self, requests: list[Request]) -> None:
+        self._send(requests)
+
+    def _send_abort(self, ids: list[int]) -> None:
+        self._send(Abort(ids))
+
+    def _send(self, message: object) -> None:
+        self.transport.write(frame(message))
+        self.silent_since = self.silent_since or time.monotonic()
+        if not self.watchdog:
+            self._watch()
+
+    def _watch(self) -> None:
+        self.watchdog = None
+        if self.silent_since is None:
+            return
+        if (left := self.silent_since + self.step_timeout - time.monotonic()) > 0:
+            self.watchdog = asyncio.get_running_loop().call_later(left, self._watch)
+            return
+        self.why_lost = f"the engine made no progress for {self.step_timeout:g} s (see --step-timeout)"
+        self.process.kill()
+        self.transport.abort()  # a process stuck in a driver may not die

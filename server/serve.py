@@ -1,44 +1,52 @@
 """`redpoll serve`: start the engine, then serve HTTP until told to stop."""
 
-import asyncio
 import gc
 import json
 import shlex
+import signal
 import socket
-from contextlib import closing
+import sys
+from contextlib import ExitStack, closing
 
-import uvicorn
 import uvloop
 
 from redpoll.model.errors import StartupError
 from redpoll.model.files import find_model
 from redpoll.server.api.access import Access, is_loopback
 from redpoll.server.api.app import create_app
+from redpoll.server.api.http_server import HttpServer, drop_stalled_clients
 from redpoll.server.api.served import ServedModel
-from redpoll.server.channel import Load
 from redpoll.server.client import EngineClient
+from redpoll.server.cluster.deploy import deployed
+from redpoll.server.link import EngineLink
+from redpoll.server.logs import configure_logging
 from redpoll.server.settings import Settings
 from redpoll.server.text.profile import TextProfile
 
 
 def serve(settings: Settings) -> None:
+    configure_logging(settings.log_format)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # until HTTP is up, so that no child is left behind
     # The port first: a busy one should not cost a download.
-    with listen(settings.host, settings.port) as listener:
+    with listen(settings.host, settings.port) as listener, ExitStack() as stack:
         if not (is_loopback(listener.getsockname()[0]) or settings.api_key or settings.allow_anonymous):
             raise StartupError(f"anyone who can reach {settings.host} could use it: set --api-key or --allow-anonymous")
-        folder = find_model(settings.model)
-        speculate = settings.speculation == "on"
-        draft_folder = find_model(settings.draft_model) if settings.draft_model and speculate else None
-        load = Load(folder, settings.backend_options, speculate, draft_folder)
-        with closing(EngineClient(load)) as engine:
+        drop_stalled_clients(listener, settings.client_timeout)
+        engine: EngineLink
+        if settings.replicas or settings.ray_address:
+            text = TextProfile(find_model(settings.model))
+            engine = stack.enter_context(deployed(settings))
+        else:
+            load = settings.load()
+            engine = client = stack.enter_context(closing(EngineClient(load, settings.step_timeout)))
             try:
-                text = TextProfile(folder)  # while the engine loads
+                text = TextProfile(load.folder)  # while the engine loads
             except StartupError:
-                engine.wait_until_loaded()  # its complaint, if it has one, is the more basic
+                client.wait_until_loaded()  # its complaint, if it has one, is the more basic
                 raise
-            names = list(dict.fromkeys([settings.model, *settings.alias]))
-            model = ServedModel(names, text, engine, engine.wait_until_loaded())
-            uvloop.run(run(model, listener, settings))
+            client.wait_until_loaded()
+        names = list(dict.fromkeys([settings.model, *settings.alias]))
+        uvloop.run(run(ServedModel(names, text, engine, settings.max_requests), listener, settings))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -52,23 +60,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 async def run(model: ServedModel, listener: socket.socket, settings: Settings) -> None:
     await model.engine.connect()
-    config = uvicorn.Config(
-        create_app([model], Access(settings.api_key, settings.allowed_host, settings.cors_origin)),
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=75,  # longer than clients keep theirs, so that none writes to a closing connection
-        timeout_graceful_shutdown=30,
-    )
-    server = uvicorn.Server(config)
-    lost = asyncio.create_task(model.engine.lost.wait())
-    lost.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    access = Access(settings.api_key, settings.allowed_host, settings.cors_origin)
+    app = create_app([model], access, settings.max_requests, settings.client_timeout)
     gc.freeze()
     print(banner(model, listener, bool(settings.api_key)), flush=True)
-    await server.serve([listener])
-    if lost.done():
-        raise StartupError(f"the engine stopped unexpectedly, with status {model.engine.process.wait()}")
+    await HttpServer(app, [model.engine], settings.drain_seconds).serve([listener])
+    if model.engine.lost.is_set():
+        raise StartupError(model.engine.why_lost)
 
 
 def banner(model: ServedModel, listener: socket.socket, has_key: bool) -> str:

@@ -11,13 +11,17 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from redpoll.model.errors import StartupError
+from redpoll.model.files import find_model
 from redpoll.model.options import BackendName, BackendOptions, DtypeName, Quantization
+from redpoll.server.channel import Load
+from redpoll.server.logs import LogFormat
 
 
 def split_commas(value: Any) -> Any:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
 Strings = Annotated[list[str], BeforeValidator(split_commas)]
 
 
@@ -42,10 +46,20 @@ class Settings(BaseModel):
     step_tokens: PositiveInt | None = Field(None, description="the most tokens computed in one step")
     threads: PositiveInt | None = Field(None, description="threads for the CPU back end")
     gpu_memory_fraction: float = Field(0.9, gt=0, le=1, description="the share of a GPU's free memory to use")
+    max_requests: PositiveInt = Field(512, description="requests in progress, running or queued, before a 429")
+    client_timeout: Seconds = Field(30, description="seconds before a client that stops reading or sending is dropped")
+    step_timeout: Seconds = Field(120, description="seconds without progress before the engine counts as hung")
+    drain_seconds: float = Field(30, ge=0, le=86_400, description="how long open requests may go on after SIGTERM")
+    log_format: LogFormat = Field("text", description="the form of the lines on standard error")
+    replicas: PositiveInt | None = Field(None, description="run this many engines on Ray Serve")
+    ray_address: str | None = Field(None, description="a Ray cluster to join, in place of a local Ray")
 
-    @property
-    def backend_options(self) -> BackendOptions:
-        return BackendOptions(**{each.name: getattr(self, each.name) for each in dataclasses.fields(BackendOptions)})
+    def load(self) -> Load:
+        """What an engine needs. It downloads the models if need be."""
+        options = BackendOptions(**{each.name: getattr(self, each.name) for each in dataclasses.fields(BackendOptions)})
+        folder, speculate = find_model(self.model), self.speculation == "on"
+        draft_folder = find_model(self.draft_model) if self.draft_model and speculate else None
+        return Load(folder, options, speculate, draft_folder, self.log_format)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

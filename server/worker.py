@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -20,10 +21,11 @@ from redpoll.model.checkpoint import Checkpoint
 from redpoll.model.errors import StartupError
 from redpoll.model.options import BackendOptions
 from redpoll.model.program import Program
-from redpoll.server.channel import Abort, Channel, Load, Loaded
+from redpoll.server.channel import Abort, Channel, Load, Loaded, Report
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.grammar import Constraint, GrammarCompiler, GrammarError
 from redpoll.server.engine.protocol import Request, Update
+from redpoll.server.logs import configure_logging
 
 # Tokens that come faster than a screen refreshes are sent together, but a first or last one never waits.
 # Each send wakes the HTTP process and its clients, which on a CPU take their time from the kernels.
@@ -41,6 +43,7 @@ def load_draft(folder: Path, served: Program, options: BackendOptions) -> Backen
 
 class Worker:
     def __init__(self, load: Load) -> None:
+        configure_logging(load.log_format)
         program = build_program(Checkpoint(load.folder))
         draft = load_draft(load.draft_folder, program, load.options) if load.draft_folder else None
         self.engine = Engine(create_backend(program, load.options), program.vocab_size, load.speculate, draft)
@@ -49,7 +52,7 @@ class Worker:
         self.threads = ThreadPoolExecutor(2)
         self.compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
         self.updates: list[Update] = []
-        self.sent_at = 0.0
+        self.sent_at, self.reported = 0.0, Counter[str]()
 
     def run(self, channel: Channel) -> NoReturn:
         while True:
@@ -59,10 +62,31 @@ class Worker:
                 del self.compiling[request.id]
                 self._add(request, compiled)
             self.updates += self.engine.step()
-            is_due = time.monotonic() > self.sent_at + SEND_INTERVAL or not self.engine.busy
-            if self.updates and (is_due or any(update.prompt or update.finish for update in self.updates)):
-                channel.send(self.updates)
-                self.updates, self.sent_at = [], time.monotonic()
+            if self._is_report_due():
+                channel.send(self._report())
+
+    def _is_report_due(self) -> bool:
+        if time.monotonic() - self.sent_at > (SEND_INTERVAL if self.updates else 1):
+            return True
+        return not (self.engine.busy or self.compiling) or any(each.prompt or each.finish for each in self.updates)
+
+    def _report(self) -> Report:
+        engine, scheduler = self.engine, self.engine.scheduler
+        levels = Counter(
+            requests_running=len(scheduler.running),
+            requests_waiting=len(engine.sequences) - len(scheduler.running) + len(self.compiling),
+            kv_blocks_used=scheduler.pool.num_held,
+            kv_blocks=scheduler.pool.num_blocks,
+            engines=1,
+        )
+        totals = Counter(
+            preemptions=scheduler.num_preemptions,
+            draft_tokens=engine.num_drafted,
+            draft_tokens_accepted=engine.num_accepted,
+        )
+        report = Report(self.updates, levels, totals - self.reported)
+        self.updates, self.reported, self.sent_at = [], totals, time.monotonic()
+        return report
 
     def _handle(self, message: Abort | list[Request]) -> None:
         if isinstance(message, Abort):

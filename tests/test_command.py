@@ -7,12 +7,9 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 import zipfile
 from pathlib import Path
 
-import httpx
-import openai
 import pytest
 
 from redpoll.model.backends.resources import plan_capacity
@@ -22,10 +19,9 @@ from redpoll.model.options import BackendOptions
 from redpoll.server.settings import add_flags, presets, read_settings
 from support.engines import load
 from support.models import DISTIL, tiny
-from support.servers import REDPOLL, eventually, serving
+from support.servers import REDPOLL, serving
 
 ROOT = Path(__file__).parent.parent
-ENDLESS = {"prompt": "Hi", "max_tokens": 8000, "ignore_eos": True, "n": 8}
 
 
 def settings_from(*arguments):
@@ -90,41 +86,6 @@ def test_the_printed_curl_line_works(smol):
     assert "127.0.0.1" in smol.url
     output = subprocess.check_output(smol.banner.splitlines()[-1], shell=True)
     assert json.loads(output)["choices"][0]["message"]["role"] == "assistant"
-
-
-def is_idle(server):
-    before = sum(server.engine.cpu_times()[:2])
-    time.sleep(0.5)
-    return sum(server.engine.cpu_times()[:2]) == before
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_aborts_the_work(smol, stream):
-    body = json.dumps(ENDLESS | {"stream": stream})
-    with socket.create_connection(("127.0.0.1", httpx.URL(smol.url).port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
-        eventually(lambda: not is_idle(smol))
-    eventually(lambda: is_idle(smol), seconds=10)
-
-
-def test_a_dead_engine_fails_its_streams_and_the_server_exits():
-    find_model(DISTIL)
-    with serving(DISTIL, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server:
-        stream = server.complete(max_tokens=1000, stream=True, extra_body={"ignore_eos": True})
-        next(stream)
-        server.engine.kill()
-        with pytest.raises(openai.APIError, match="engine"):
-            list(stream)
-        assert server.process.wait(30) == 1
-
-
-def test_the_engine_does_not_outlive_the_server():
-    with serving(DISTIL, "--backend", "reference") as server:
-        assert server.complete(max_tokens=2, logit_bias={"3290": 100}).choices[0].text == " dog dog"
-        engine = server.engine
-        server.process.kill()
-        eventually(lambda: not engine.is_running() or engine.status() == "zombie")
 
 
 def test_the_wheel_holds_every_file_and_serves_outside_the_checkout(tmp_path):

@@ -4,7 +4,6 @@ import hmac
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -54,12 +53,7 @@ class AccessMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] not in OPEN_PATHS:
             try:
-                scope["tenant"] = self.access.admit(Headers(scope=scope))
+                scope["call"].tenant = self.access.admit(Headers(scope=scope))
             except ApiError as error:
                 return await error.response()(scope, receive, send)
         await self.app(scope, receive, send)
-
-
-def tenant_of(request: Request) -> int:
-    """Callers with different keys share nothing that could tell one about another's text."""
-    return request.scope["tenant"]

@@ -5,30 +5,36 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from redpoll.server.api import chat, completions, models, tokens
+from redpoll.server.api import chat, completions, metrics, models, tokens
 from redpoll.server.api.access import Access, AccessMiddleware
-from redpoll.server.api.errors import install_error_handlers
+from redpoll.server.api.admission import AdmissionMiddleware
+from redpoll.server.api.call import CallMiddleware
+from redpoll.server.api.errors import ErrorBody, install_error_handlers
 from redpoll.server.api.responses import routes as responses
 from redpoll.server.api.responses.store import ResponseStore
 from redpoll.server.api.served import ServedModel
 
 
-def create_app(served: list[ServedModel], access: Access) -> FastAPI:
+def create_app(served: list[ServedModel], access: Access, max_requests: int, client_timeout: float) -> FastAPI:
     app = FastAPI(
         title="Redpoll",
         version=version("redpoll"),
         docs_url=None,  # those pages load scripts from elsewhere
         redoc_url=None,
+        responses={"4XX": {"model": ErrorBody}},
         telemetry={"logs": False},  # they would hold the prompts of requests that fail validation
     )
     app.state.models = served
     app.state.responses = ResponseStore()
     install_error_handlers(app)
+    # A request meets these last to first.
+    app.add_middleware(AdmissionMiddleware, max_requests=max_requests, client_timeout=client_timeout)
     app.add_middleware(AccessMiddleware, access=access)
-    if access.origins:  # outermost, because a preflight carries no key
+    if access.origins:  # before the key is checked, because a preflight carries no key
         app.add_middleware(
             CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )
-    for module in (chat, completions, responses, tokens, models):
+    app.add_middleware(CallMiddleware)
+    for module in (chat, completions, responses, tokens, models, metrics):
         app.include_router(module.router)
     return app

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
-from redpoll.server.api.access import tenant_of
+from redpoll.server.api.call import call_of
 from redpoll.server.api.conversation import Content, Conversation, Function, Invocation, OutputFormat, ToolMode, text_of
 from redpoll.server.api.envelope import new_id, reply
 from redpoll.server.api.errors import ApiError
@@ -122,7 +122,7 @@ class ChatRequest(ChoiceFields):
 @router.post("/v1/chat/completions")
 async def create_chat_completion(fields: ChatRequest, request: Request) -> Response:
     model = find_served(request, fields.model)
-    generation = await asyncio.to_thread(lambda: fields.conversation().start(model, fields, tenant_of(request)))
+    generation = await asyncio.to_thread(lambda: fields.conversation().start(model, fields, call_of(request)))
     return reply(generation, fields, ChatWriter(generation, fields.logprobs))
 
 

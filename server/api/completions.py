@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
-from redpoll.server.api.access import tenant_of
+from redpoll.server.api.call import call_of
 from redpoll.server.api.envelope import reply
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation, Job
@@ -45,12 +45,16 @@ async def create_completion(fields: CompletionRequest, request: Request) -> Resp
     if fields.best_of not in (None, 1, fields.n):
         raise ApiError("'best_of' is not supported: use 'n'.", "best_of", "unsupported_parameter")
 
+    if len(fields.prompts) * fields.n > MAX_CHOICES:
+        raise ApiError(f"The number of prompts times 'n' must be at most {MAX_CHOICES}.", "n")
+
     def prepare() -> Generation:
         add_special = fields.add_special_tokens
-        prompts = [model.encode(p, add_special, "prompt") if isinstance(p, str) else p for p in fields.prompts]
+        # Lazily, so that the first prompt past the context spares us the rest.
+        prompts = (model.encode(p, add_special, "prompt") if isinstance(p, str) else p for p in fields.prompts)
         score_prompt = fields.echo and fields.logprobs is not None
         job = Job(prompts, "prompt", fields.limit, 16, fields.logprobs, score_prompt)
-        return Generation(model, fields, job, tenant_of(request))
+        return Generation(model, fields, job, call_of(request))
 
     generation = await asyncio.to_thread(prepare)
     return reply(generation, fields, CompletionWriter(fields, generation))

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
+from redpoll.server.api.call import Call
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation, Job
 from redpoll.server.api.limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_SCHEMA_OBJECTS
@@ -87,7 +88,7 @@ class Conversation:
     template_variables: Json = field(default_factory=dict)
     params: tuple[str, str] = "messages", "response_format"  # what the route calls the messages and the format
 
-    def start(self, model: ServedModel, fields: SamplingFields, tenant: int) -> Generation:
+    def start(self, model: ServedModel, fields: SamplingFields, call: Call) -> Generation:
         """Render, tokenize and check the grammar. This can take a while, so call it off the event loop."""
         template, param, callable_tools = model.text.template, self.params[0], self._callable_tools()
         self._check_sizes()
@@ -112,7 +113,7 @@ class Conversation:
         job = Job([prompt], param, self.max_tokens, None, self.top_logprobs, form=form, stops=template.stops)
         job.grammar = self._grammar(form, model, fields)
         job.prediction = model.text.tokenizer.encode(self.prediction[: 8 * model.loaded.capacity.max_context])
-        return Generation(model, fields, job, tenant)
+        return Generation(model, fields, job, call)
 
     def _callable_tools(self) -> dict[str, Json]:
         tools = {}

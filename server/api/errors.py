@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 
@@ -16,10 +17,30 @@ class ApiError(HTTPException):
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status_code == 429 else kind
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status_code, self.headers)
+
+
+def busy() -> ApiError:
+    error = ApiError("The server's queue is full. Try again shortly.", code="queue_full", status=429)
+    error.headers = {"Retry-After": "1"}
+    return error
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    """For the OpenAPI document."""
+
+    error: ErrorDetail
 
 
 def from_validation(error: RequestValidationError) -> ApiError:

@@ -2,12 +2,15 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from redpoll.server.api.errors import ApiError
-from redpoll.server.api.limits import MAX_CHOICES
+from redpoll.server.api import metrics
+from redpoll.server.api.call import Call
+from redpoll.server.api.errors import ApiError, busy
+from redpoll.server.api.limits import CHOICES_PER_REQUEST
 from redpoll.server.api.schemas import Json, SamplingFields
 from redpoll.server.api.served import ServedModel
 from redpoll.server.engine.protocol import Request, Sampling, Update
@@ -16,12 +19,19 @@ from redpoll.server.text.detokenizer import token_name
 from redpoll.server.text.form import ReplyForm
 from redpoll.server.text.profile import SAMPLING_DEFAULTS
 
+# How a choice can end badly: the status and message.
+FAILURES = {
+    "error": (500, "The engine failed while generating this reply."),
+    "bad_grammar": (400, "A schema is too complex to enforce, or nothing can satisfy it."),
+    "shutdown": (503, "The server shut down before this reply was finished."),
+}
+
 
 @dataclass
 class Job:
     """What a route works out from its own fields."""
 
-    prompts: list[list[int]]
+    prompts: Iterable[list[int]]
     param: str  # the field that they came from
     max_tokens: int | None
     default_max_tokens: int | None = None  # None runs to the end of the context
@@ -36,10 +46,8 @@ class Job:
 class Generation:
     """Building one validates it. Nothing reaches the engine until `deltas` is read."""
 
-    def __init__(self, model: ServedModel, fields: SamplingFields, job: Job, tenant: int) -> None:
-        self.model, self.n = model, fields.n
-        if len(job.prompts) * fields.n > MAX_CHOICES:
-            raise ApiError(f"The number of prompts times 'n' must be at most {MAX_CHOICES}.", "n")
+    def __init__(self, model: ServedModel, fields: SamplingFields, job: Job, call: Call) -> None:
+        self.model, self.n, self.call = model, fields.n, call
         model.check_ids(fields.stop_token_ids, "stop_token_ids")
         sampling = choose_sampling(model, fields, job.top_logprobs)
         end_tokens = frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else model.text.end_tokens)
@@ -57,7 +65,7 @@ class Generation:
                     max_tokens=max_tokens,
                     sampling=sampling,
                     group=group,
-                    tenant=tenant,
+                    tenant=call.tenant,
                     choice=choice,
                     end_tokens=end_tokens,
                     min_tokens=fields.min_tokens,
@@ -66,16 +74,23 @@ class Generation:
                     prediction=job.prediction,
                 )
                 self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, job.form))
+        is_full = len(model.engine.listeners) >= CHOICES_PER_REQUEST * model.max_requests
+        if len(self.choices) > CHOICES_PER_REQUEST and is_full:
+            raise busy()
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Yield all that has arrived since the last time. Closing the generator aborts what is left."""
         engine, arrived = self.model.engine, asyncio.Event()
         running = {choice.request.id: choice for choice in self.choices}
+        name, last, outcome = self.model.names[0], self.call.started, "client_left"
+        wait, gap = metrics.FIRST_TOKEN.labels(name), metrics.GAP.labels(name)
         inbox: dict[int, list[Update]] = {}
 
         def listen(update: Update) -> None:
             inbox.setdefault(update.id, []).append(update)
             arrived.set()
+            if update.prompt:
+                metrics.QUEUE.labels(name).observe(update.prompt.queued_seconds)
 
         engine.submit([choice.request for choice in self.choices], listen)
         try:
@@ -84,16 +99,29 @@ class Generation:
                 arrived.clear()
                 deltas = [running[each].add(updates) for each, updates in inbox.items()]
                 inbox.clear()
+                wait.observe((now := time.monotonic()) - last)
+                wait, last = gap, now
                 for delta in deltas:
-                    if delta.finish == "error":
-                        raise ApiError("The engine failed while generating this reply.", status=500)
-                    if delta.finish == "bad_grammar":
-                        raise ApiError("A schema is too complex to enforce, or nothing can satisfy it.")
+                    if delta.finish in FAILURES:
+                        status, message = FAILURES[outcome := delta.finish]
+                        raise ApiError(message, status=status)
                     if delta.finish:
                         engine.abort([running.pop(self.choices[delta.index].request.id).request.id])
                 yield deltas
         finally:
             engine.abort(list(running))
+            self._record(outcome if running else "done")
+
+    def _record(self, outcome: str) -> None:
+        usage, name = self.usage(), self.model.names[0]
+        counts = {
+            "prompt_tokens": (metrics.PROMPT_TOKENS, usage["prompt_tokens"]),
+            "cached_tokens": (metrics.CACHED_TOKENS, usage["prompt_tokens_details"]["cached_tokens"]),
+            "output_tokens": (metrics.OUTPUT_TOKENS, usage["completion_tokens"]),
+        }
+        self.call.notes = {"outcome": outcome} | {key: count for key, (_, count) in counts.items()}
+        for counter, count in counts.values():
+            counter.labels(name).inc(count)
 
     async def whole(self) -> list[Delta]:
         """Each choice's deltas, joined."""

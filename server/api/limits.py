@@ -1,6 +1,9 @@
 """The limits on a request. docs/api.md lists them."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES_IN_ALL = 128 << 20  # of the requests in progress
+MAX_HEADER_BYTES = 64 << 10
+CHOICES_PER_REQUEST = 8  # on average, in a full queue
 MAX_CHOICES = 128  # prompts times n
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1000

@@ -28,6 +28,6 @@ async def retrieve_model(name: str, request: Request) -> dict[str, Any]:
 
 @router.get("/health")
 async def health(request: Request) -> dict[str, str]:
-    if any(model.engine.lost.is_set() for model in served_models(request)):
-        raise ApiError("The engine has stopped.", status=503)
+    if not all(model.engine.is_healthy() for model in served_models(request)):
+        raise ApiError("The engine is not making progress.", status=503)
     return {"status": "ok"}

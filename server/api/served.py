@@ -7,7 +7,7 @@ from fastapi import Request
 
 from redpoll.server.api.errors import ApiError
 from redpoll.server.channel import Loaded
-from redpoll.server.client import EngineClient
+from redpoll.server.link import EngineLink
 from redpoll.server.text.profile import TextProfile
 
 LONG_TEXT = 1 << 18  # characters
@@ -17,9 +17,13 @@ LONG_TEXT = 1 << 18  # characters
 class ServedModel:
     names: list[str]  # its own, then its aliases
     text: TextProfile
-    engine: EngineClient
-    loaded: Loaded
+    engine: EngineLink
+    max_requests: int
     created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def loaded(self) -> Loaded:
+        return self.engine.loaded
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         """Tokenize a prompt. One far past the context is refused by its start, which bounds the work."""

@@ -12,7 +12,6 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from redpoll.server.api.errors import ApiError
-from redpoll.server.api.limits import MAX_BODY_BYTES
 
 
 class JsonRequest(Request):
@@ -20,26 +19,11 @@ class JsonRequest(Request):
     def headers(self) -> Headers:
         return Headers({"content-type": "application/json"})  # curl -d calls its JSON a form
 
-    async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            declared, body = Headers(scope=self.scope).get("content-length", "0"), bytearray()
-            check_size(int(declared))
-            async for chunk in self.stream():
-                body += chunk
-                check_size(len(body))
-            self._body = bytes(body)
-        return self._body
-
     async def json(self) -> Any:
         try:  # unlike json.loads, this refuses NaN, lone surrogates and endless nesting
             return from_json((await self.body()).decode("utf-8-sig"), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(f"The request body is not valid JSON: {error}.") from None
-
-
-def check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.", code="request_too_large", status=413)
 
 
 class JsonRoute(APIRoute):
@@ -71,7 +55,8 @@ class Reply(Response):
         finally:
             watcher.cancel()
             work.cancel()
-        if work.done():
+            await asyncio.wait([work])
+        if not work.cancelled():
             work.result()
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Finish = Literal["stop", "length", "error", "bad_grammar"]
+Finish = Literal["stop", "length", "error", "bad_grammar", "shutdown"]
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,12 @@ def test_each_key_has_its_own_cache(keyed):
     assert [reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 0, 49, 49]
 
 
+def test_a_stored_response_belongs_to_its_key(keyed):
+    made = keyed.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1}, headers=bearer("first-key"))
+    path = f"/v1/responses/{made.json()['id']}"
+    assert [keyed.http.get(path, headers=bearer(f"{n}-key")).status_code for n in ("first", "second")] == [200, 404]
+
+
 def test_only_listed_origins_may_call(keyed):
     asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-stainless-os"}
     preflight = keyed.http.options("/v1/completions", headers=asks | {"origin": ORIGIN})

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -45,6 +46,19 @@ class Server:
     def events(self, path, body):
         lines = self.http.post(path, json=body | {"stream": True}).text.splitlines()
         return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+    def metric(self, name):
+        """Summed over its labels."""
+        return sum(map(float, re.findall(rf"^redpoll_{name}(?:{{.*}})? (\S+)$", self.http.get("/metrics").text, re.M)))
+
+    def connect(self, body=None, length=None):
+        """A raw socket, on which a completion has been asked for if there is a body."""
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=60)
+        if body is not None:
+            data = json.dumps(body).encode()
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
+            connection.sendall(head.encode() + data)
+        return connection
 
     def stderr(self):
         return Path(self.log.name).read_text()

@@ -7,7 +7,7 @@ from functools import cache
 
 from fastapi import APIRouter, Request, Response
 
-from redpoll.server.api.access import tenant_of
+from redpoll.server.api.call import call_of
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.responses.request import Item, ItemReference, ResponsesRequest, read_item, to_messages
 from redpoll.server.api.responses.store import ResponseStore, Stored
@@ -43,9 +43,9 @@ def gather_messages(fields: ResponsesRequest, store: ResponseStore, tenant: int)
 
 @router.post("/v1/responses")
 async def create_response(fields: ResponsesRequest, request: Request) -> Response:
-    model, tenant, store = find_served(request, fields.model), tenant_of(request), store_of(request)
+    model, tenant, store = find_served(request, fields.model), call_of(request).tenant, store_of(request)
     messages = gather_messages(fields, store, tenant)
-    generation = await asyncio.to_thread(lambda: fields.conversation(messages).start(model, fields, tenant))
+    generation = await asyncio.to_thread(lambda: fields.conversation(messages).start(model, fields, call_of(request)))
     writer = ResponseWriter(fields, generation)
 
     def add(delta: Delta) -> None:
@@ -75,10 +75,10 @@ async def create_response(fields: ResponsesRequest, request: Request) -> Respons
 async def retrieve_response(response_id: str, request: Request, stream: bool = False) -> Json:
     if stream:
         raise ApiError("A stored response cannot be streamed again.", "stream", "unsupported_parameter")
-    return store_of(request).get(tenant_of(request), response_id).response
+    return store_of(request).get(call_of(request).tenant, response_id).response
 
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, request: Request) -> Json:
-    store_of(request).delete(tenant_of(request), response_id)
+    store_of(request).delete(call_of(request).tenant, response_id)
     return {"id": response_id, "object": "response.deleted", "deleted": True}

@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve. Nothing else imports ray."""
