@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+Task = Literal["generate", "embed", "rerank"]
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 4096
 
@@ -51,6 +52,8 @@ class Batch:
     targets: np.ndarray  # [sample]: a token to score in place of drawing one, or -1
     biases: dict[int, Bias]  # by sample
     masks: dict[int, np.ndarray]  # by sample; a set bit allows a token, 32 to an int32
+    encodes: bool = False  # whether the rows are whole inputs for an encoder
+    input_lengths: np.ndarray | None = None  # [row]: its sequence's, if the model has an encoder
 
 
 class Result(NamedTuple):
@@ -60,6 +63,12 @@ class Result(NamedTuple):
     logprobs: np.ndarray  # the model's own; NaN if its logits were not finite, else 0 if not asked for
     top_tokens: np.ndarray  # [sample, MAX_TOP_LOGPROBS], likeliest first
     top_logprobs: np.ndarray
+    vectors: np.ndarray | None = None  # [sample, width], from a model with no decoder
+
+    @staticmethod
+    def of_vectors(vectors: np.ndarray) -> "Result":
+        nothing = np.zeros(len(vectors), np.int32)
+        return Result(nothing, (vectors * 0).sum(1), nothing, nothing, vectors)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Capacity:
     num_blocks: int
     max_rows: int  # in a step
     max_samples: int  # in a step; also the most sequences that run at once
+    has_encoder: bool = False
 
 
 class Backend(Protocol):

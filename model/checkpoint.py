@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         from safetensors import SafetensorError, safe_open  # not at the top: random weights need only torch
 
+        self.folder = folder
         self.config: dict[str, Any] = read_json(folder / "config.json")
         if not self.config:
             raise StartupError(f"{folder} has no config.json")
@@ -91,7 +93,7 @@ class RandomCheckpoint(Checkpoint):
     """Has every tensor that is asked of it, the same each time. For benchmarks."""
 
     def __init__(self, config: dict[str, Any], device: torch.device) -> None:
-        self.config, self.device, self.tensors = config, device, {}
+        self.config, self.device, self.tensors, self.folder = config, device, {}, Path(os.devnull).parent
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         return torch.full([size], float(name.endswith("weight")))

@@ -2,14 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from redpoll.model.architectures import architecture_of
 from redpoll.model.errors import StartupError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-DOWNLOADED = ["*.json", "model*.safetensors", "merges.txt", "chat_template.jinja"]
+POOLING = "1_Pooling/config.json"
+DOWNLOADED = ["*.json", "model*.safetensors", "merges.txt", "chat_template.jinja"]  # at the top, and in 1_Pooling
 
 
 def find_model(name: str) -> Path:
@@ -19,7 +20,9 @@ def find_model(name: str) -> Path:
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     def snapshot(cached: bool) -> Path:
-        return Path(snapshot_download(name, allow_patterns=DOWNLOADED, ignore_patterns="*/*", local_files_only=cached))
+        return Path(
+            snapshot_download(name, allow_patterns=DOWNLOADED, ignore_patterns="[!1]*/*", local_files_only=cached)
+        )
 
     try:
         try:
@@ -41,7 +44,8 @@ def find_model(name: str) -> Path:
 def is_complete(folder: Path) -> bool:
     """An interrupted download, or another program's, may have left only some of the files."""
     has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
-    return has_tokenizer and all(path.exists() for path in [folder / "config.json", *weight_files(folder)])
+    names = ["config.json"] + [POOLING] * (folder / "modules.json").exists()
+    return has_tokenizer and all(path.exists() for path in [*(folder / name for name in names), *weight_files(folder)])
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -53,14 +57,34 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def read_json(path: Path) -> dict[str, Any]:
+class Pooling(NamedTuple):
+    is_mean: bool  # else the first token's
+    normalizes: bool
+    max_tokens: int | None
+    lowers_case: bool
+
+
+def read_pooling(folder: Path) -> Pooling:
+    """How sentence-transformers makes one vector of a text. With none of its files, it takes the mean."""
+    modules = [module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json", list)]
+    pooling, limits = read_json(folder / POOLING), read_json(folder / "sentence_bert_config.json")
+    modes = [key.split("_", 2)[2] for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
+    mode = "+".join(modes) or str(pooling.get("pooling_mode", "mean"))
+    unknown = [each for each in modules if each not in ("Transformer", "Pooling", "Normalize")]
+    if unknown or mode not in ("mean", "mean_tokens", "cls", "cls_token"):
+        raise StartupError(f"sentence-transformers' {unknown[0] if unknown else mode + ' pooling'} is not supported")
+    longest = limits.get("max_seq_length") or read_json(folder / "tokenizer_config.json").get("model_max_length")
+    return Pooling(mode.startswith("mean"), "Normalize" in modules, longest, bool(limits.get("do_lower_case")))
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
     """Return the object in a JSON file, or an empty one if there is no such file."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return {}
+        return kind()
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
+    if not isinstance(content, kind):
+        raise StartupError(f"{path} does not hold a JSON {kind.__name__}")
     return content

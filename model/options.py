@@ -20,3 +20,5 @@ class BackendOptions:
     step_tokens: int | None = None
     threads: int | None = None
     gpu_memory_fraction: float = 0.9
+    num_later_models: int = 0  # that will share the memory
+    later_bytes: int = 0  # for their weights

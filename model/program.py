@@ -7,6 +7,7 @@ from enum import IntEnum
 
 import torch
 
+from redpoll.model.batch import Task
 from redpoll.model.checkpoint import Weight
 from redpoll.model.errors import StartupError
 
@@ -17,6 +18,7 @@ class Activation(IntEnum):
     SILU = 2
     GELU = 3
     GELU_TANH = 4
+    TANH = 5
 
     @staticmethod
     def named(name: str) -> Activation:
@@ -82,22 +84,59 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Attend:
-    """Each row's queries attend to the cached keys at its own position and the `window - 1` before it."""
+    """Each row's queries attend to a range of the cached keys.
+
+    Over the input, that is all of the encoder's input. Otherwise it is the row's own position and the
+    `window - 1` before it, but none of an encoder's input.
+    """
 
     out: Value
     x: Value
     layer: int
     scale: float
     window: int
+    over_input: bool
+    bias: torch.Tensor | None  # added to a score before the scale: [head, max_positions + key's position - row's]
 
 
-Op = Embed | Linear | Store | Attend
+@dataclass(frozen=True, eq=False)
+class Normalize:
+    """For a norm whose result is needed by more than the next product."""
+
+    out: Value
+    x: Value
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """For each input, the mean of its rows, or its first."""
+
+    out: Value
+    x: Value
+    mean: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """out = residual + the gated feed-forward layers that `scores` ranks highest, weighted by its softmax."""
+
+    out: Value
+    x: Value
+    scores: Value
+    ups: list[Weight]
+    downs: list[Weight]
+    top_k: int
+    renormalized: bool  # the softmax is over the chosen experts alone
+    activation: Activation
+    residual: Value
+
+
+Op = Embed | Linear | Store | Attend | Normalize | Pool | Experts
 
 
 def inputs(op: Op) -> list[Value]:
-    if isinstance(op, Embed):
-        return []
-    return [op.x, op.residual] if isinstance(op, Linear) and op.residual else [op.x]
+    return [value for name, value in vars(op).items() if isinstance(value, Value) and name != "out"]
 
 
 @dataclass
@@ -107,7 +146,11 @@ class Program:
     head_size: int
     max_positions: int
     frequencies: torch.Tensor | None = None  # RoPE's angle per position, [head_size / 2]
-    num_layers: int = 0
+    overflows_float16: bool = False  # in its activations
+    num_layers: int = 0  # of the cache
+    task: Task = "generate"
+    num_encoder_ops: int = 0  # a step runs either these first ops or the rest
+    start_token: int | None = None  # follows an encoder's input, if a decoder does
     ops: list[Op] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -128,7 +171,7 @@ class Program:
         gated: bool = False,
         residual: Value | None = None,
     ) -> Value:
-        out = Value(weight.width // 2 if gated else weight.width)
+        out = Value(weight.width // 2 if gated else weight.width, x.selected)
         return self._append(Linear(out, x, weight, bias, norm, activation, gated, residual))
 
     def attention(
@@ -139,10 +182,50 @@ class Program:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Value:
-        width, layer = self.num_heads * self.head_size, self.num_layers
-        self.num_layers += 1
-        queries = self._append(Store(Value(width), qkv, layer, query_norm, key_norm))
-        return self._append(Attend(Value(width), queries, layer, scale, window or self.max_positions))
+        layer = self.num_layers
+        return self.attend(self.store(qkv, layer, query_norm, key_norm), layer, scale, window)
+
+    def store(self, qkv: Value, layer: int, query_norm: Norm | None = None, key_norm: Norm | None = None) -> Value:
+        self.num_layers = max(self.num_layers, layer + 1)
+        return self._append(Store(Value(self.num_heads * self.head_size), qkv, layer, query_norm, key_norm))
+
+    def attend(
+        self, queries: Value, layer: int, scale: float, window: int | None = None, bias: torch.Tensor | None = None
+    ) -> Value:
+        return self._append(
+            Attend(Value(queries.width), queries, layer, scale, window or self.max_positions, False, bias)
+        )
+
+    def attend_to_input(self, queries: Value, layer: int, scale: float, bias: torch.Tensor | None = None) -> Value:
+        """An encoder's input is computed whole in one step, so all its layers can use one layer of the cache."""
+        return self._append(Attend(Value(queries.width), queries, layer, scale, self.max_positions, True, bias))
+
+    def normalize(self, x: Value, norm: Norm) -> Value:
+        return self._append(Normalize(Value(x.width), x, norm))
+
+    def pool(self, x: Value, mean: bool) -> Value:
+        return self._append(Pool(Value(x.width, selected=True), x, mean))
+
+    def experts(
+        self,
+        x: Value,
+        scores: Value,
+        ups: list[Weight],
+        downs: list[Weight],
+        top_k: int,
+        renormalized: bool,
+        activation: Activation,
+        residual: Value,
+    ) -> Value:
+        if not 0 < top_k <= len(ups):
+            raise StartupError(f"{top_k} of {len(ups)} experts cannot be chosen")
+        return self._append(Experts(Value(x.width), x, scores, ups, downs, top_k, renormalized, activation, residual))
+
+    def end_encoder(self, task: Task, start_token: int | None = None) -> None:
+        self.task, self.num_encoder_ops, self.start_token = task, len(self.ops), start_token
+
+    def stage(self, encodes: bool) -> list[Op]:
+        return self.ops[: self.num_encoder_ops] if encodes else self.ops[self.num_encoder_ops :]
 
     def head(self, x: Value, weight: Weight, norm: Norm) -> None:
         """End with the logits. No row affects another after the last attention, so only sampled rows go on."""
@@ -158,16 +241,18 @@ class Program:
 
     @property
     def logits(self) -> Value:
+        """Or, with no decoder, each input's vector."""
         return self.ops[-1].out
 
     @property
     def vocab_size(self) -> int:
-        return self.logits.width
+        return next(op.tokens.width for op in self.ops if isinstance(op, Embed))
 
     @property
     def weights(self) -> list[Weight]:
         """Every matrix, a tied one only once."""
         products = [op.weight for op in self.ops if isinstance(op, Linear)]
+        products += [weight for op in self.ops if isinstance(op, Experts) for weight in op.ups + op.downs]
         tables = [op.tokens for op in self.ops if isinstance(op, Embed)]
         return list(dict.fromkeys(products + tables))
 

@@ -46,6 +46,7 @@ class Tokenizer:
         self._aliases = {text: f"<{secret}:{token['id']}>" for text, token in controls.items()}
         self._quotes = {text: f"q{secret}x{token['id']}x" for text, token in controls.items()}
         self._quoted = re.compile(f"q{secret}x([0-9]+)x")
+        self._unknown = spec["model"].get("unk_id")
         self._tiktoken = None
         if is_gpt2(spec):
             ranks = {piece: rank for rank, piece in enumerate(self.token_bytes[:-1])}
@@ -75,7 +76,11 @@ class Tokenizer:
         text = self.unquote(self._controls.sub(lambda match: self._aliases[match[0]], text))
         if self._tiktoken:
             return self._tiktoken.encode(text, allowed_special="all")
-        ids = self._library.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        [encoding] = self._library.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids = encoding.ids
+        if self._unknown is not None:  # a Unigram model finds control tokens in plain text by itself
+            pairs = zip(ids, encoding.special_tokens_mask, strict=True)
+            ids = [self._unknown if token in self.control_ids and not added else token for token, added in pairs]
         return [self._alias_ids.get(token, token) for token in ids]
 
     def decode(self, tokens: list[int]) -> str:

@@ -8,20 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from redpoll.model.batch import Capacity
+from redpoll.model.batch import Capacity, Task
 from redpoll.model.options import BackendOptions
 from redpoll.server.engine.protocol import Update
 from redpoll.server.logs import LogFormat
+
+Tally = Counter[tuple[int, str]]  # by model and name
 
 
 @dataclass(frozen=True)
 class Load:
     """The first message to the engine. After it come lists of Request, and Abort."""
 
-    folder: Path
+    folders: list[Path]
     options: BackendOptions
     speculate: bool
-    draft_folder: Path | None
+    draft_folder: Path | None  # for the first model
     log_format: LogFormat
 
 
@@ -32,11 +34,14 @@ class Abort:
 
 @dataclass(frozen=True)
 class Loaded:
-    """The engine's first message, unless that is a StartupError. After it come Reports."""
+    """The engine's first message is one of these for each model, or a StartupError. After it come Reports."""
 
     backend: str
     vocab_size: int
     capacity: Capacity
+    task: Task
+    output_width: int
+    start_token: int | None
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,8 @@ class Report:
     """Sent at least once a second while the engine works, and whenever it falls idle."""
 
     updates: list[Update]
-    levels: Counter[str]
-    counts: Counter[str]  # since the last Report
+    levels: Tally
+    counts: Tally  # since the last Report
 
 
 def frame(message: object) -> bytes:

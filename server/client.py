@@ -29,7 +29,7 @@ class EngineClient(EngineLink, asyncio.Protocol):
 
     def wait_until_loaded(self) -> None:
         try:
-            message: Loaded | StartupError = self.channel.receive(None)[0]
+            message: list[Loaded] | StartupError = self.channel.receive(None)[0]
         except ConnectionError:
             status = self.process.wait()
             cause = "was killed, most likely for lack of memory" if status == -9 else f"exited with status {status}"

@@ -6,20 +6,20 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 
-from redpoll.server.channel import Loaded
+from redpoll.server.channel import Loaded, Tally
 from redpoll.server.engine.protocol import Finish, Request, Update
 
 Listener = Callable[[Update], None]
 
 
 class EngineLink(ABC):
-    loaded: Loaded
+    loaded: list[Loaded]
 
     def __init__(self) -> None:
         self.ids = itertools.count()
         self.listeners: dict[int, Listener] = {}
-        self.levels: Counter[str] = Counter()  # as of the last Report
-        self.totals: Counter[str] = Counter()
+        self.levels: Tally = Counter()  # as of the last Report
+        self.totals: Tally = Counter()
         self.lost = asyncio.Event()  # for good
         self.why_lost = ""
 

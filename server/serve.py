@@ -23,6 +23,12 @@ from redpoll.server.logs import configure_logging
 from redpoll.server.settings import Settings
 from redpoll.server.text.profile import TextProfile
 
+EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "rerank": ("/v1/rerank", {"query": "A bird", "documents": ["A redpoll", "A red pole"]}),
+}
+
 
 def serve(settings: Settings) -> None:
     configure_logging(settings.log_format)
@@ -32,21 +38,22 @@ def serve(settings: Settings) -> None:
         if not (is_loopback(listener.getsockname()[0]) or settings.api_key or settings.allow_anonymous):
             raise StartupError(f"anyone who can reach {settings.host} could use it: set --api-key or --allow-anonymous")
         drop_stalled_clients(listener, settings.client_timeout)
+        names = settings.names()
         engine: EngineLink
         if settings.replicas or settings.ray_address:
-            text = TextProfile(find_model(settings.model))
+            texts = [TextProfile(find_model(name)) for name in settings.model]
             engine = stack.enter_context(deployed(settings))
         else:
             load = settings.load()
             engine = client = stack.enter_context(closing(EngineClient(load, settings.step_timeout)))
             try:
-                text = TextProfile(load.folder)  # while the engine loads
+                texts = [TextProfile(folder) for folder in load.folders]  # while the engine loads
             except StartupError:
                 client.wait_until_loaded()  # its complaint, if it has one, is the more basic
                 raise
             client.wait_until_loaded()
-        names = list(dict.fromkeys([settings.model, *settings.alias]))
-        uvloop.run(run(ServedModel(names, text, engine, settings.max_requests), listener, settings))
+        models = [ServedModel(at, names[at], text, engine, settings.max_requests) for at, text in enumerate(texts)]
+        uvloop.run(run(models, engine, listener, settings))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -58,28 +65,30 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host} port {port}: {reason}; see --host and --port") from None
 
 
-async def run(model: ServedModel, listener: socket.socket, settings: Settings) -> None:
-    await model.engine.connect()
+async def run(models: list[ServedModel], engine: EngineLink, listener: socket.socket, settings: Settings) -> None:
+    await engine.connect()
     access = Access(settings.api_key, settings.allowed_host, settings.cors_origin)
-    app = create_app([model], access, settings.max_requests, settings.client_timeout)
+    app = create_app(models, access, settings.max_requests, settings.client_timeout)
     gc.freeze()
-    print(banner(model, listener, bool(settings.api_key)), flush=True)
-    await HttpServer(app, [model.engine], settings.drain_seconds).serve([listener])
-    if model.engine.lost.is_set():
-        raise StartupError(model.engine.why_lost)
+    print(banner(models, listener, bool(settings.api_key)), flush=True)
+    await HttpServer(app, [engine], settings.drain_seconds).serve([listener])
+    if engine.lost.is_set():
+        raise StartupError(engine.why_lost)
 
 
-def banner(model: ServedModel, listener: socket.socket, has_key: bool) -> str:
+def banner(models: list[ServedModel], listener: socket.socket, has_key: bool) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    capacity = model.loaded.capacity
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32})
+    lines = []
+    for model in models:
+        capacity = model.loaded.capacity
+        lines.append(f"Model     {', '.join(model.names)}")
+        lines.append(
+            f"Cache     {capacity.num_blocks * capacity.block_size:,} tokens; context {capacity.max_context:,}"
+        )
+    path, body = EXAMPLES[models[0].loaded.task]
+    data = json.dumps(({"model": models[0].names[0]} if len(models) > 1 else {}) | body)
     key = ' -H "Authorization: Bearer $REDPOLL_API_KEY"' if has_key else ""
-    return (
-        f"Model     {', '.join(model.names)}\n"
-        f"Back end  {model.loaded.backend}\n"
-        f"Cache     {capacity.num_blocks * capacity.block_size:,} tokens; context {capacity.max_context:,}\n"
-        f"Serving   {url}/v1\n\n"
-        f"curl {shlex.quote(url + '/v1/chat/completions')}{key} -d {shlex.quote(body)}"
-    )
+    lines += [f"Back end  {models[0].loaded.backend}", f"Serving   {url}/v1", ""]
+    return "\n".join([*lines, f"curl {shlex.quote(url + path)}{key} -d {shlex.quote(data)}"])

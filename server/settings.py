@@ -21,6 +21,7 @@ def split_commas(value: Any) -> Any:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 Strings = Annotated[list[str], BeforeValidator(split_commas)]
 
@@ -28,8 +29,8 @@ Strings = Annotated[list[str], BeforeValidator(split_commas)]
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="a hub name or a local folder")
-    alias: Strings = Field([], description="another name that requests may use for the model; may be repeated")
+    model: Strings = Field([DEFAULT_MODEL], min_length=1, description="hub names or local folders")
+    alias: Strings = Field([], description="another name for the first model, or NAME=MODEL; may be repeated")
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="the port to listen on; 0 picks a free one")
     api_key: Strings = Field([], description="a key that callers must send; may be repeated, or separated by commas")
@@ -54,12 +55,25 @@ class Settings(BaseModel):
     replicas: PositiveInt | None = Field(None, description="run this many engines on Ray Serve")
     ray_address: str | None = Field(None, description="a Ray cluster to join, in place of a local Ray")
 
+    def names(self) -> list[list[str]]:
+        """Each model's own name, then its aliases."""
+        names = {model: [model] for model in self.model}
+        for alias in self.alias:
+            name, _, model = alias.partition("=")
+            if (model := model or self.model[0]) not in names:
+                raise StartupError(f"the alias {name} is for {model}, which is not served")
+            names[model] += [name] * (name != model)
+        every = [name for each in names.values() for name in each]
+        if len(names) < len(self.model) or len(set(every)) < len(every):
+            raise StartupError("a model or an alias is named twice")
+        return list(names.values())
+
     def load(self) -> Load:
         """What an engine needs. It downloads the models if need be."""
-        options = BackendOptions(**{each.name: getattr(self, each.name) for each in dataclasses.fields(BackendOptions)})
-        folder, speculate = find_model(self.model), self.speculation == "on"
+        options = BackendOptions(**self.model_dump(include={each.name for each in dataclasses.fields(BackendOptions)}))
+        folders, speculate = [find_model(name) for name in self.model], self.speculation == "on"
         draft_folder = find_model(self.draft_model) if self.draft_model and speculate else None
-        return Load(folder, options, speculate, draft_folder, self.log_format)
+        return Load(folders, options, speculate, draft_folder, self.log_format)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +81,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default = "" if field.default in (None, [], False) else f" (default: {field.default})"
         options: dict[str, Any] = {"help": f"{field.description}{default}"}
         if name == "model":
-            parser.add_argument(name, nargs="?", metavar="MODEL", **options)
+            parser.add_argument(name, nargs="*", metavar="MODEL", **options)
             continue
         if get_origin(field.annotation) is list:
             options |= {"action": "extend", "type": split_commas}
@@ -88,7 +102,7 @@ def read_settings(flags: argparse.Namespace) -> Settings:
     for name in Settings.model_fields:
         if value := os.environ.get(variable := f"REDPOLL_{name.upper()}"):
             given[name] = value, variable
-        if (value := getattr(flags, name)) is not None:
+        if (value := getattr(flags, name)) not in (None, []):
             given[name] = value, "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
     try:
         return Settings.model_validate({name: value for name, (value, _) in given.items()})

@@ -7,24 +7,15 @@ import signal
 import socket
 import sys
 import time
-from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 
-from redpoll.model.architectures import build_program
-from redpoll.model.backends import choose_backend, create_backend
-from redpoll.model.batch import Backend
-from redpoll.model.checkpoint import Checkpoint
 from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendOptions
-from redpoll.model.program import Program
-from redpoll.server.channel import Abort, Channel, Load, Loaded, Report
-from redpoll.server.engine.engine import Engine
+from redpoll.server.channel import Abort, Channel, Load, Report, Tally
 from redpoll.server.engine.grammar import Constraint, GrammarCompiler, GrammarError
 from redpoll.server.engine.protocol import Request, Update
+from redpoll.server.loading import load_engines
 from redpoll.server.logs import configure_logging
 
 # Tokens that come faster than a screen refreshes are sent together, but a first or last one never waits.
@@ -32,58 +23,56 @@ from redpoll.server.logs import configure_logging
 SEND_INTERVAL = 0.016
 
 
-def load_draft(folder: Path, served: Program, options: BackendOptions) -> Backend:
-    """It is loaded first, with a small cache, so that the served model can take the rest of the memory."""
-    program = build_program(Checkpoint(folder))
-    if program.vocab_size != served.vocab_size:
-        raise StartupError(f"the draft model has {program.vocab_size} tokens, but the served one {served.vocab_size}")
-    context = min(program.max_positions, options.max_context or served.max_positions, 8192)
-    return create_backend(program, replace(options, max_context=context, cache_tokens=4 * context))
-
-
 class Worker:
     def __init__(self, load: Load) -> None:
         configure_logging(load.log_format)
-        program = build_program(Checkpoint(load.folder))
-        draft = load_draft(load.draft_folder, program, load.options) if load.draft_folder else None
-        self.engine = Engine(create_backend(program, load.options), program.vocab_size, load.speculate, draft)
-        self.loaded = Loaded(choose_backend(load.options.backend), program.vocab_size, self.engine.backend.capacity)
-        self.grammars = GrammarCompiler(load.folder, program.vocab_size)
+        self.engines, self.loaded = map(list, zip(*load_engines(load), strict=True))
+        self.grammars = [GrammarCompiler(f, each.vocab_size) for f, each in zip(load.folders, self.loaded, strict=True)]
+        self.used = [0.0] * len(self.engines)  # seconds of steps
         self.threads = ThreadPoolExecutor(2)
         self.compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
         self.updates: list[Update] = []
-        self.sent_at, self.reported = 0.0, Counter[str]()
+        self.sent_at, self.reported = 0.0, Tally()
 
     def run(self, channel: Channel) -> NoReturn:
         while True:
-            for message in channel.receive(0 if self.engine.busy else 0.001 if self.compiling else None):
+            for message in channel.receive(0 if self._busy() else 0.001 if self.compiling else None):
                 self._handle(message)
             for request, compiled in [each for each in self.compiling.values() if each[1].done()]:
                 del self.compiling[request.id]
                 self._add(request, compiled)
-            self.updates += self.engine.step()
+            self._step()
             if self._is_report_due():
                 channel.send(self._report())
+
+    def _busy(self) -> list[int]:
+        return [model for model, engine in enumerate(self.engines) if engine.busy]
+
+    def _step(self) -> None:
+        """Models take turns with all the cores, or the whole card, and get equal time."""
+        if busy := self._busy():
+            model, started = min(busy, key=self.used.__getitem__), time.perf_counter()
+            self.used = [max(seconds, self.used[model]) for seconds in self.used]  # idleness earns no credit
+            self.updates += self.engines[model].step()
+            self.used[model] += time.perf_counter() - started
 
     def _is_report_due(self) -> bool:
         if time.monotonic() - self.sent_at > (SEND_INTERVAL if self.updates else 1):
             return True
-        return not (self.engine.busy or self.compiling) or any(each.prompt or each.finish for each in self.updates)
+        return not (self._busy() or self.compiling) or any(each.prompt or each.finish for each in self.updates)
 
     def _report(self) -> Report:
-        engine, scheduler = self.engine, self.engine.scheduler
-        levels = Counter(
-            requests_running=len(scheduler.running),
-            requests_waiting=len(engine.sequences) - len(scheduler.running) + len(self.compiling),
-            kv_blocks_used=scheduler.pool.num_held,
-            kv_blocks=scheduler.pool.num_blocks,
-            engines=1,
-        )
-        totals = Counter(
-            preemptions=scheduler.num_preemptions,
-            draft_tokens=engine.num_drafted,
-            draft_tokens_accepted=engine.num_accepted,
-        )
+        levels, totals = Tally(), Tally()
+        for model, engine in enumerate(self.engines):
+            scheduler, compiling = engine.scheduler, sum(each.model == model for each, _ in self.compiling.values())
+            levels[model, "requests_running"] = len(scheduler.running)
+            levels[model, "requests_waiting"] = len(engine.sequences) - len(scheduler.running) + compiling
+            levels[model, "kv_blocks_used"] = scheduler.pool.num_held
+            levels[model, "kv_blocks"] = scheduler.pool.num_blocks
+            levels[model, "engines"] = 1
+            totals[model, "preemptions"] = scheduler.num_preemptions
+            totals[model, "draft_tokens"] = engine.num_drafted
+            totals[model, "draft_tokens_accepted"] = engine.num_accepted
         report = Report(self.updates, levels, totals - self.reported)
         self.updates, self.reported, self.sent_at = [], totals, time.monotonic()
         return report
@@ -91,19 +80,23 @@ class Worker:
     def _handle(self, message: Abort | list[Request]) -> None:
         if isinstance(message, Abort):
             for request_id in message.ids:
-                self.engine.abort(request_id)
+                for engine in self.engines:
+                    engine.abort(request_id)
                 if request_id in self.compiling:
                     self.compiling.pop(request_id)[1].cancel()
             return
         for request in message:
             if request.grammar:
-                self.compiling[request.id] = request, self.threads.submit(self.grammars.start, request.grammar)
+                self.compiling[request.id] = (
+                    request,
+                    self.threads.submit(self.grammars[request.model].start, request.grammar),
+                )
             else:
                 self._add(request, None)
 
     def _add(self, request: Request, compiled: Future[Constraint] | None) -> None:
         try:
-            self.engine.add(request, compiled.result() if compiled else None)
+            self.engines[request.model].add(request, compiled.result() if compiled else None)
         except GrammarError:
             self.updates.append(Update(request.id, None, None, "bad_grammar", None))
         except Exception as error:  # its message could quote the request

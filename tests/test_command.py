@@ -38,6 +38,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     settings = settings_from("--config", str(config), "--port", "3")
     assert (settings.port, settings.threads, settings.max_context) == (3, 2, 1)
     assert (settings.alias, settings.host) == (["a"], "127.0.0.1")
+    assert settings_from("A", "B", "--alias", "a,b=B").names() == [["A", "a"], ["B", "b"]]
     config.write_text("prot = 1")
     with pytest.raises(StartupError, match=r"prot in .*my\.toml: there is no such setting"):
         settings_from("--config", str(config))

@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from redpoll.model.program import Program
 
 # From config.json's model_type to a module's name, so that a model can be checked without importing torch.
-ARCHITECTURES = {"gpt2": "gpt2", "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama"}
+ARCHITECTURES = {
+    "gpt2": "gpt2",
+    "gpt_bigcode": "bigcode",
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], "llama"),
+    **dict.fromkeys(["mixtral", "qwen3_moe"], "moe"),
+    "bert": "bert",
+    "t5": "t5",
+}
 
 
 def architecture_of(config: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-def build(checkpoint: Checkpoint) -> Program:
+def build(checkpoint: Checkpoint, transposed: bool = True) -> Program:
     config = DEFAULTS | checkpoint.config
     if config.get("add_cross_attention"):
         raise StartupError("GPT-2 with add_cross_attention is not supported")
@@ -36,7 +36,7 @@ def build(checkpoint: Checkpoint) -> Program:
         return Norm(scale, shift, config["layer_norm_epsilon"])
 
     def dense(name: str, outputs: int, inputs: int) -> tuple[Weight, torch.Tensor]:
-        weight = checkpoint.matrix(f"{root}{name}.weight", outputs, inputs, transposed=True)
+        weight = checkpoint.matrix(f"{root}{name}.weight", outputs, inputs, transposed)
         return weight, checkpoint.vector(f"{root}{name}.bias", outputs)
 
     program = Program(num_heads, num_kv_heads, head_size, config["n_positions"])

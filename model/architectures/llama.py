@@ -1,13 +1,14 @@
 """The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from redpoll.model.checkpoint import Checkpoint, Weight
 from redpoll.model.errors import StartupError
-from redpoll.model.program import Activation, Norm, Program
+from redpoll.model.program import Activation, Norm, Program, Value
 
 # What a key that config.json leaves out stands for.
 COMMON: dict[str, Any] = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
@@ -20,7 +21,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def build(checkpoint: Checkpoint) -> Program:
+FeedForward = Callable[[Program, Value, int, Norm, Activation], Value | None]
+
+
+def build(checkpoint: Checkpoint, feed_forward: FeedForward = lambda *_: None) -> Program:
+    """`feed_forward` may write a layer's second half in its own way."""
     family = checkpoint.config["model_type"]
     config = COMMON | DEFAULTS[family] | checkpoint.config
     width, inner, vocab_size = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
@@ -55,8 +60,11 @@ def build(checkpoint: Checkpoint) -> Program:
         mixed = program.attention(qkv, head_size**-0.5, sliding_window(config, layer), *head_norms)
         x = program.linear(mixed, *dense(f"{at}.self_attn", query_width, out_bias, o=width), residual=x)
 
-        projection = dense(f"{at}.mlp", width, mlp_bias, gate=inner, up=inner)
         mlp_norm = norm(f"{at}.post_attention_layernorm")
+        if replaced := feed_forward(program, x, layer, mlp_norm, activation):
+            x = replaced
+            continue
+        projection = dense(f"{at}.mlp", width, mlp_bias, gate=inner, up=inner)
         up = program.linear(x, *projection, norm=mlp_norm, activation=activation, gated=True)
         x = program.linear(up, *dense(f"{at}.mlp", inner, mlp_bias, down=width), residual=x)
     head = tokens if config.get("tie_word_embeddings") else checkpoint.matrix("lm_head.weight", vocab_size, width)

@@ -16,7 +16,19 @@ from redpoll.model.batch import MAX_TOP_LOGPROBS, Batch, Result
 from redpoll.model.checkpoint import Weight
 from redpoll.model.noise import NOISE_RANGE, noise_bits
 from redpoll.model.options import BackendOptions
-from redpoll.model.program import Activation, Attend, Embed, Linear, Norm, Program, Store, Value
+from redpoll.model.program import (
+    Activation,
+    Attend,
+    Embed,
+    Experts,
+    Linear,
+    Norm,
+    Normalize,
+    Pool,
+    Program,
+    Store,
+    Value,
+)
 from redpoll.model.quantize import rounded
 
 BLOCK_SIZE = 16
@@ -26,6 +38,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
     Activation.GELU: F.gelu,
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+    Activation.TANH: torch.tanh,
 }
 
 
@@ -63,7 +76,9 @@ class ReferenceBackend:
             self.cache[target], self.history[target] = self.cache[source], self.history[source]
         for out in self.forward(batch):
             logits = out
-        shape = len(logits), MAX_TOP_LOGPROBS
+        if self.program.task != "generate":
+            return lambda: Result.of_vectors(logits.cpu().numpy())
+        shape = len(batch.sample_rows), MAX_TOP_LOGPROBS
         result = Result(np.zeros(shape[0], int), np.zeros(shape[0]), np.zeros(shape, int), np.zeros(shape))
         for index, row in enumerate(batch.sample_rows):
             history = self.history[self._slots(batch, row, np.arange(batch.positions[row] + 1))]
@@ -78,7 +93,7 @@ class ReferenceBackend:
             rows = buffers[self.owners[value]]
             return rows[batch.sample_rows] if out.selected and not value.selected else rows
 
-        for op in self.program.ops:
+        for op in self.program.stage(batch.encodes):
             match op:
                 case Embed():
                     out = self._embed(op, batch)
@@ -88,6 +103,13 @@ class ReferenceBackend:
                     out = self._store(op, read(op.x, op.out), batch)
                 case Attend():
                     out = self._attend(op, read(op.x, op.out), batch)
+                case Normalize():
+                    out = normalize(read(op.x, op.out), op.norm)
+                case Pool():
+                    texts = read(op.x, op.x).split(np.diff(batch.starts).tolist())
+                    out = torch.stack([rows.mean(0) if op.mean else rows[0] for rows in texts])
+                case Experts():
+                    out = read(op.residual, op.out) + self._experts(op, read(op.x, op.out), read(op.scores, op.out))
             buffers[self.owners[op.out]] = out
             yield out
 
@@ -112,6 +134,16 @@ class ReferenceBackend:
             return ACTIVATIONS[op.activation](y[:, : op.out.width]) * y[:, op.out.width :]
         return ACTIVATIONS[op.activation](y)
 
+    def _experts(self, op: Experts, x: Tensor, scores: Tensor) -> Tensor:
+        shares, chosen = scores.softmax(1).topk(op.top_k)
+        shares, out = shares / shares.sum(1, keepdim=True) if op.renormalized else shares, torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            gate, up = F.linear(x[rows], self._weight(op.ups[expert])).chunk(2, dim=1)
+            y = F.linear(ACTIVATIONS[op.activation](gate) * up, self._weight(op.downs[expert]))
+            out[rows] += shares[rows, ranks, None] * y
+        return out
+
     def _store(self, op: Store, x: Tensor, batch: Batch) -> Tensor:
         program = self.program
         counts = [program.num_heads, program.num_kv_heads, program.num_kv_heads]
@@ -127,10 +159,14 @@ class ReferenceBackend:
     def _attend(self, op: Attend, x: Tensor, batch: Batch) -> Tensor:
         mixed = []
         for start, end in pairwise(batch.starts):
-            seen = np.arange(batch.positions[end - 1] + 1)
+            split = 0 if batch.input_lengths is None else batch.input_lengths[start]
+            seen = np.arange(split) if op.over_input else np.arange(split, batch.positions[end - 1] + 1)
             keys, values = self.cache[:, :, op.layer][self._slots(batch, start, seen)].permute(1, 2, 0, 3)
             distance = torch.from_numpy(batch.positions[start:end, None] - seen).to(self.device)
-            visible = (distance >= 0) & (distance < op.window)
+            visible = (distance >= 0) & (distance < op.window) | op.over_input
+            if op.bias is not None:
+                bias = op.bias.to(x)[:, self.program.max_positions - distance] * op.scale
+                visible = bias.masked_fill(~visible, -torch.inf)
             queries = x[start:end].unflatten(1, (-1, self.program.head_size)).transpose(0, 1)  # [head, row, size]
             heads = F.scaled_dot_product_attention(queries, keys, values, visible, scale=op.scale, enable_gqa=True)
             mixed.append(heads.transpose(0, 1).flatten(1))

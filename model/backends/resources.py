@@ -46,6 +46,11 @@ def free_memory(device: torch.device, options: BackendOptions) -> int:
     return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
 
 
+def bytes_of_weights(program: Program, options: BackendOptions, item_size: int) -> int:
+    size = 1 + 2 / GROUP if options.quantize == "int8" else item_size
+    return int(size * sum(weight.width * weight.depth for weight in program.weights))
+
+
 def plan_capacity(
     program: Program,
     options: BackendOptions,
@@ -61,8 +66,8 @@ def plan_capacity(
     context = options.max_context or program.max_positions
     if context > program.max_positions:
         raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
-    weight_size = 1 + 2 / GROUP if options.quantize == "int8" else item_size
-    weight_bytes = int(weight_size * sum(weight.width * weight.depth for weight in program.weights))
+    weight_bytes = bytes_of_weights(program, options, item_size) + options.later_bytes
+    cache_share /= 1 + options.num_later_models
     block_bytes = item_size * 2 * program.num_layers * program.num_kv_heads * program.head_size * block_size
     fitting = (free_bytes - weight_bytes) // block_bytes
     if fitting < 1:
@@ -79,5 +84,6 @@ def plan_capacity(
     if num_blocks < one_context:
         tokens = num_blocks * block_size
         raise StartupError(f"the cache has no memory for a context of {context} tokens: use --max-context {tokens}")
-    max_rows = options.step_tokens or max_rows
-    return Capacity(context, block_size, num_blocks, max_rows, min(max_samples, max_rows))
+    has_encoder = program.num_encoder_ops > 0
+    max_rows = max(options.step_tokens or max_rows, context * has_encoder)  # an encoder's input is never cut up
+    return Capacity(context, block_size, num_blocks, max_rows, min(max_samples, max_rows), has_encoder)

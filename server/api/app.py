@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from redpoll.server.api import chat, completions, metrics, models, tokens
+from redpoll.server.api import chat, completions, encoding, metrics, models, tokens
 from redpoll.server.api.access import Access, AccessMiddleware
 from redpoll.server.api.admission import AdmissionMiddleware
 from redpoll.server.api.call import CallMiddleware
@@ -35,6 +35,6 @@ def create_app(served: list[ServedModel], access: Access, max_requests: int, cli
             CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )
     app.add_middleware(CallMiddleware)
-    for module in (chat, completions, responses, tokens, models, metrics):
+    for module in (chat, completions, responses, encoding, tokens, models, metrics):
         app.include_router(module.router)
     return app

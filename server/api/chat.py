@@ -121,7 +121,7 @@ class ChatRequest(ChoiceFields):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(fields: ChatRequest, request: Request) -> Response:
-    model = find_served(request, fields.model)
+    model = find_served(request, fields.model, "generate")
     generation = await asyncio.to_thread(lambda: fields.conversation().start(model, fields, call_of(request)))
     return reply(generation, fields, ChatWriter(generation, fields.logprobs))
 

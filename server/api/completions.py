@@ -41,7 +41,7 @@ class CompletionRequest(ChoiceFields):
 
 @router.post("/v1/completions")
 async def create_completion(fields: CompletionRequest, request: Request) -> Response:
-    model = find_served(request, fields.model)
+    model = find_served(request, fields.model, "generate")
     if fields.best_of not in (None, 1, fields.n):
         raise ApiError("'best_of' is not supported: use 'n'.", "best_of", "unsupported_parameter")
 

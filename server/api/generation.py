@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 from redpoll.server.api import metrics
 from redpoll.server.api.call import Call
-from redpoll.server.api.errors import ApiError, busy
-from redpoll.server.api.limits import CHOICES_PER_REQUEST
+from redpoll.server.api.errors import ApiError
 from redpoll.server.api.schemas import Json, SamplingFields
 from redpoll.server.api.served import ServedModel
 from redpoll.server.engine.protocol import Request, Sampling, Update
@@ -25,6 +24,11 @@ FAILURES = {
     "bad_grammar": (400, "A schema is too complex to enforce, or nothing can satisfy it."),
     "shutdown": (503, "The server shut down before this reply was finished."),
 }
+
+
+def failure(finish: str | None) -> ApiError:
+    status, message = FAILURES[finish or "error"]
+    return ApiError(message, status=status)
 
 
 @dataclass
@@ -54,8 +58,13 @@ class Generation:
         stops = ([fields.stop] if isinstance(fields.stop, str) else fields.stop) + job.stops
         self.choices: list[Choice] = []
         group = next(model.engine.ids)
+        start = [] if model.loaded.start_token is None else [model.loaded.start_token]
+        if start and job.score_prompt:
+            raise ApiError("'echo' cannot score the prompt of an encoder-decoder model.", "echo")
+        form = job.form or (ReplyForm() if start else None)  # a decoder's text does not continue its encoder's
         for prompt in job.prompts:
             prompt = prompt or model.text.empty_prompt
+            num_input, prompt = len(prompt) * len(start), prompt + start
             max_tokens = choose_limit(model, job, len(prompt), fields.min_tokens)
             model.check_ids(prompt, job.param)
             for choice in range(fields.n):
@@ -64,6 +73,8 @@ class Generation:
                     prompt=prompt,
                     max_tokens=max_tokens,
                     sampling=sampling,
+                    model=model.index,
+                    num_input=num_input,
                     group=group,
                     tenant=call.tenant,
                     choice=choice,
@@ -73,10 +84,8 @@ class Generation:
                     grammar=job.grammar,
                     prediction=job.prediction,
                 )
-                self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, job.form))
-        is_full = len(model.engine.listeners) >= CHOICES_PER_REQUEST * model.max_requests
-        if len(self.choices) > CHOICES_PER_REQUEST and is_full:
-            raise busy()
+                self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, form))
+        model.check_room(len(self.choices))
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Yield all that has arrived since the last time. Closing the generator aborts what is left."""
@@ -103,8 +112,7 @@ class Generation:
                 wait, last = gap, now
                 for delta in deltas:
                     if delta.finish in FAILURES:
-                        status, message = FAILURES[outcome := delta.finish]
-                        raise ApiError(message, status=status)
+                        raise failure(outcome := delta.finish)
                     if delta.finish:
                         engine.abort([running.pop(self.choices[delta.index].request.id).request.id])
                 yield deltas
@@ -139,7 +147,7 @@ class Generation:
 
     def usage(self) -> Json:
         firsts = self.choices[:: self.n]  # a prompt counts once
-        prompt = sum(len(choice.request.prompt) for choice in firsts)
+        prompt = sum(choice.request.num_input or len(choice.request.prompt) for choice in firsts)
         completion = sum(choice.num_tokens for choice in self.choices)
         return {
             "prompt_tokens": prompt,

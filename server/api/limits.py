@@ -5,6 +5,7 @@ MAX_BODY_BYTES_IN_ALL = 128 << 20  # of the requests in progress
 MAX_HEADER_BYTES = 64 << 10
 CHOICES_PER_REQUEST = 8  # on average, in a full queue
 MAX_CHOICES = 128  # prompts times n
+MAX_INPUTS = 2048  # to embed or to rank
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1000
 MAX_MESSAGES = 10_000

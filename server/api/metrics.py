@@ -41,7 +41,8 @@ class EngineCollector(Collector):
             family = kind(f"redpoll_{name}", meaning, labels=["model"])
             for model in self.models:
                 family.add_metric(
-                    [model.names[0]], (model.engine.levels if name in LEVELS else model.engine.totals)[name]
+                    [model.names[0]],
+                    (model.engine.levels if name in LEVELS else model.engine.totals)[model.index, name],
                 )
             yield family
 

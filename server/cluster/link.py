@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from redpoll.model.errors import StartupError
-from redpoll.server.channel import Abort, Report
+from redpoll.server.channel import Abort, Report, Tally
 from redpoll.server.cluster.router import PrefixMemory, choose, fingerprints
 from redpoll.server.engine.protocol import Request, Update
 from redpoll.server.link import EngineLink
@@ -36,7 +36,7 @@ class Session:
     memory: PrefixMemory
     flights: dict[int, Flight] = field(default_factory=dict)
     outbox: asyncio.Queue[Abort | list[Request]] = field(default_factory=asyncio.Queue)
-    levels: Counter[str] = field(default_factory=Counter)
+    levels: Tally = field(default_factory=Counter)
 
 
 class ClusterLink(EngineLink):
@@ -93,9 +93,9 @@ class ClusterLink(EngineLink):
         if isinstance(answer := await asyncio.wait_for(handle.open.remote(), CALL_SECONDS), StartupError):
             raise answer
         name, self.loaded = answer
-        capacity = self.loaded.capacity
-        self.sessions.append(Session(handle, name, PrefixMemory(capacity.num_blocks * capacity.block_size)))
-        self.sessions[-1].levels.update(engines=1, kv_blocks=capacity.num_blocks)
+        cache_tokens = sum(each.capacity.num_blocks * each.capacity.block_size for each in self.loaded)
+        self.sessions.append(Session(handle, name, PrefixMemory(cache_tokens)))
+        self.sessions[-1].levels.update((model, "engines") for model in range(len(self.loaded)))
         self._sum_levels()
         return self.sessions[-1]
 

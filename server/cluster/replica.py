@@ -60,7 +60,7 @@ class Replica:
         if not self.failure and not self.engine.is_healthy() and self.engine.lost.is_set():
             raise RuntimeError(self.engine.why_lost)
 
-    async def open(self) -> tuple[str, Loaded] | StartupError:
+    async def open(self) -> tuple[str, list[Loaded]] | StartupError:
         """Drop whatever an earlier session left."""
         self.session = secrets.token_hex(8)
         if self.failure:

@@ -9,7 +9,7 @@ STRIDE = 16  # tokens
 
 def fingerprints(request: Request) -> list[int]:
     """Of each longer prefix. A collision costs only a worse choice: the engines compare tokens."""
-    prints = [request.tenant]
+    prints = [hash((request.model, request.tenant))]
     for end in range(STRIDE, len(request.prompt) + 1, STRIDE):
         prints.append(hash((prints[-1], *request.prompt[end - STRIDE : end])))
     return prints[1:]

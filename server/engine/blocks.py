@@ -100,7 +100,9 @@ class BlockPool:
         return True
 
     def publish(self, sequence: Sequence, length: int) -> None:
-        """Let others find a sequence's first `length` tokens."""
+        """Let others find a sequence's first `length` tokens. With an encoder they depend on the whole input."""
+        if sequence.request.num_input:
+            return
         size, ids, root = self.block_size, sequence.blocks, self.roots[sequence.request.tenant]
         for index in range(sequence.num_published // size, -(-length // size)):
             block, parent = self.blocks[ids[index]], self.blocks[ids[index - 1]] if index else root

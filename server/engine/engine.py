@@ -55,7 +55,7 @@ class Engine:
         if not launched:
             return []
         plan, result = launched[0], launched[1]()
-        if is_timed:
+        if is_timed and not plan.encodes:
             self.cost.observe(len(plan.tokens), time.perf_counter() - started)
         return self._collect(plan, result)
 
@@ -78,6 +78,10 @@ class Engine:
                 if logprobs[sample] != logprobs[sample]:  # NaN
                     logging.error("a request failed because the model's logits were not finite")
                     updates.append(self._fail(sequence, "error"))
+                elif result.vectors is not None:
+                    report = PromptReport(0, sequence.queued_seconds, [], result.vectors[sample].tobytes())
+                    updates.append(Update(sequence.request.id, None, None, "stop", report))
+                    self.abort(sequence.request.id)
                 elif sequence.constraint and sequence.tokens[position] < 0:
                     updates += self._accept_constrained(sequence, position, tokens[sample], score)
                 elif position >= sequence.num_prompt:

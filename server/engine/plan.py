@@ -9,8 +9,8 @@ from redpoll.server.engine.sequence import Sequence
 
 
 class Plan:
-    def __init__(self, max_rows: int) -> None:
-        self.max_rows = max_rows
+    def __init__(self, max_rows: int, encodes: bool = False) -> None:
+        self.max_rows, self.encodes = max_rows, encodes
         # A sequence, the end of its rows, its first sample, and the position which that sample predicts.
         self.chunks: list[tuple[Sequence, int, int, int]] = []
         self.drafts: dict[Sequence, list[int]] = {}
@@ -71,6 +71,10 @@ class Plan:
 
     def batch(self) -> Batch:
         self.starts.append(len(self.tokens))
+        input_lengths = None
+        if self.chunks[0][0].request.num_input:
+            lengths = np.array([chunk[0].request.num_input for chunk in self.chunks], np.int32)
+            input_lengths = lengths.repeat(np.diff(self.starts))
         return Batch(
             tokens=np.frombuffer(self.tokens, np.int32),
             positions=np.frombuffer(self.positions, np.int32),
@@ -83,4 +87,6 @@ class Plan:
             targets=np.frombuffer(self.targets, np.int32),
             biases=self.biases,
             masks=self.masks,
+            encodes=self.encodes,
+            input_lengths=input_lengths,
         )

@@ -28,6 +28,8 @@ class Request:
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
+    model: int = 0  # which of those served
+    num_input: int = 0  # how many of the prompt's tokens an encoder takes
     group: int | None = None  # shared by the choices of one API request
     tenant: int = 0  # requests share a cache, and guesses, only within one
     choice: int = 0  # varies the noise between choices that share a seed
@@ -47,6 +49,7 @@ class PromptReport(NamedTuple):
     num_cached: int
     queued_seconds: float
     scores: list[Score]  # from the second token on, if asked for
+    vector: bytes = b""  # float32s, from a model with no decoder
 
 
 class Update(NamedTuple):

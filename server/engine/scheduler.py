@@ -26,6 +26,7 @@ class Scheduler:
         self.num_running: Counter[int] = Counter()  # by group
         self.shut_out: int | None = None  # the group that found no room in the last step
         self.num_preemptions = 0
+        self.is_decoders_turn = False
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.setdefault(sequence.group, deque()).append(sequence)
@@ -43,6 +44,12 @@ class Scheduler:
     def schedule(self, drafts: dict[Sequence, list[int]], max_rows: int | None = None) -> Plan:
         """The drafts, with every running sequence's other rows, must fit in one step."""
         self._make_room()
+        if self.capacity.has_encoder and not self.is_decoders_turn:  # steps alternate while both have work
+            self.shut_out = self._admit(plan := Plan(self.capacity.max_rows, encodes=True))
+            if plan.chunks:
+                self.is_decoders_turn = not plan.targets  # an input that has its result needs no decoder
+                return plan
+        self.is_decoders_turn = False
         plan, running = Plan(min(max_rows or self.capacity.max_rows, self.capacity.max_rows)), self.running
         for index, sequence in enumerate(running):
             length = len(sequence.tokens)
@@ -55,7 +62,8 @@ class Scheduler:
                 plan.add(sequence, length)
             else:
                 self._add_chunk(plan, sequence, running[index + 1 :])
-        self.shut_out = self._admit(plan) if self.waiting else None
+        if not self.capacity.has_encoder:
+            self.shut_out = self._admit(plan) if self.waiting else None
         return plan
 
     def _add_chunk(self, plan: Plan, sequence: Sequence, later: list[Sequence]) -> None:
@@ -97,11 +105,12 @@ class Scheduler:
         while sequence := self._next_waiting(deferred):
             if len(self.running) + len(deferred) >= most:
                 return None if deferred else sequence.group
-            if len(plan.tokens) >= plan.max_rows or len(plan.targets) >= most or sequence.tokens[-1] < 0:
+            fewest_rows = sequence.request.num_input or 1
+            if len(plan.tokens) + fewest_rows > plan.max_rows or len(plan.targets) >= most or sequence.tokens[-1] < 0:
                 return None
             prefix = self.pool.find_prefix(sequence, sequence.next_scored - 1)
             ahead = upcoming(sequence, prefix.length)
-            if ahead in under_way and prefix.length + WORTH_WAITING < sequence.next_scored:
+            if ahead in under_way and prefix.length + WORTH_WAITING < sequence.next_scored and not plan.encodes:
                 deferred.add(sequence.group)
                 continue
             if not self.pool.admit(sequence, prefix, plan.copies):
@@ -111,7 +120,10 @@ class Scheduler:
             self.num_running[sequence.group] += 1
             under_way.add(ahead)
             sequence.note_admission(prefix.length)
-            self._add_chunk(plan, sequence, [])
+            if plan.encodes:
+                plan.add(sequence, sequence.request.num_input)
+            else:
+                self._add_chunk(plan, sequence, [])
         return None
 
     def _next_waiting(self, skipped: set[int]) -> Sequence | None:

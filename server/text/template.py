@@ -17,6 +17,7 @@ from redpoll.server.text.tools import Json, find_tool_format
 
 # For a model that has no template of its own. A reply ends where the model starts another turn.
 PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n{% endfor %}Assistant:"
+JOINED = "{{ messages | map(attribute='content') | join('\n') }}"  # for an encoder-decoder, which has no turns
 PLAIN_STOPS = ["\nUser:", "\nAssistant:", "\nSystem:", "\nTool:"]
 
 
@@ -32,15 +33,16 @@ class ChatTemplate:
         self.tool_format = find_tool_format(sources.get("tool_use", self.source))
         self.reasons = THINK_END in self.source
         self.is_plain = not self.source
-        self.stops = PLAIN_STOPS if self.is_plain else []
+        plain = JOINED if read_json(folder / "config.json").get("model_type") == "t5" else PLAIN
+        self.stops = PLAIN_STOPS if self.is_plain and plain == PLAIN else []
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
         )
         environment.filters["tojson"] = to_json
         environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
-            self.template = environment.from_string(self.source or PLAIN)
-            self.tool_template = environment.from_string(sources.get("tool_use") or self.source or PLAIN)
+            self.template = environment.from_string(self.source or plain)
+            self.tool_template = environment.from_string(sources.get("tool_use") or self.source or plain)
         except jinja2.TemplateError as error:
             raise StartupError(f"the model's chat template is not valid: {error}") from None
 

@@ -28,8 +28,10 @@ def bits(updates):
 
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a card shows how its sums round")
-CASES = [(SMOL, "cpu", "int8")] + [(name, "cpu", "none") for name in (SMOL, GPT2, "mistral", "llama-multi-query")]
-CASES += [pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral")]
+CASES = [(SMOL, "cpu", "int8")] + [
+    (name, "cpu", "none") for name in (SMOL, GPT2, "mistral", "llama-multi-query", "bigcode", "mixtral", "qwen3-moe")
+]
+CASES += [pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral")]
 CASES += [pytest.param("llama3", "cuda", "int8", marks=needs_card)]
 
 
@@ -74,7 +76,7 @@ def test_same_bits_with_a_grammar(quantize):
         engine = always_drafting(engines.load(SMOL, quantize=quantize, **options))
         if overlaps:  # as on a GPU; its copy of each result outlives the next step
             launch, engine.backend.overlaps = engine.backend.launch, True
-            engine.backend.launch = lambda batch: partial(Result, *map(np.copy, launch(batch)()))
+            engine.backend.launch = lambda batch: partial(Result, *map(np.copy, launch(batch)()[:4]))
         for other in others:
             engine.add(other)
         engine.add(probe, compiler.start(grammar))

@@ -39,7 +39,7 @@ def test_sixteen_bits_stay_close(name, dtype, backend):
 
 
 @pytest.mark.parametrize("backend", TUNED)
-@pytest.mark.parametrize("name", ["gpt2", "llama-multi-query"])
+@pytest.mark.parametrize("name", ["gpt2", "llama-multi-query", "mixtral"])
 def test_int8_matches_the_reference_with_rounded_weights(name, backend):
     engines = [load(tiny(name), each, quantize="int8") for each in (backend, "reference")]
     found, expected = (prompt_logprobs(engine, random_tokens(40)) for engine in engines)

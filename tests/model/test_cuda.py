@@ -82,11 +82,19 @@ def test_the_start_up_check_passes_right_kernels_and_refuses_wrong_ones(ordered_
         backend.verify(check)
 
 
+@pytest.mark.parametrize("name", ["bert", "t5", "mixtral"])
+def test_the_start_up_check_passes_the_other_forms_of_model(ordered_products, name):
+    backend = load(tiny(name), "cuda", max_context=4, step_tokens=8).backend
+    check = SelfCheck(backend.lowering.program, backend.capacity, backend.lowering.device)
+    check.compare_with_reference(backend.launch)
+    assert check.buckets_agree(backend.launch, backend.buckets)
+
+
 def test_tiles_that_change_bits_are_replaced_by_one_tile(ordered_products, capsys):
     backend = load(tiny("gpt2"), "cuda", max_context=8, step_tokens=2).backend
     check = SelfCheck(backend.lowering.program, replace(backend.capacity, max_samples=2), backend.lowering.device)
-    graph = backend.graphs[1]
-    backend.graphs[1] = lambda: (graph(), backend.lowering.results[:, 1].add_(1))
+    graph = backend.graphs[1, False]
+    backend.graphs[1, False] = lambda: (graph(), backend.lowering.results[:, 1].add_(1))
     backend.verify(check)
     assert "one shape" in capsys.readouterr().err
 

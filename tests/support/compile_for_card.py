@@ -36,8 +36,9 @@ def compile_all(card, config, options):
     dtype = choose_dtype(program, options, card)
     capacity = choose_capacity(program, options, dtype, 80 << 30)
     lowering = Lowering(program, capacity, dtype, options.quantize == "int8", meta, card)
-    launches = [launch for rows in bucket_sizes(capacity.max_rows) for launch in lowering.launches(rows)]
-    launches += lowering.launches(capacity.max_rows, one_tile=True)
+    cases = [(rows, False) for rows in bucket_sizes(capacity.max_rows)] + [(capacity.max_rows, True)]
+    stages = [encodes for encodes in (False, True) if program.stage(encodes)]
+    launches = [launch for case in cases for encodes in stages for launch in lowering.launches(*case, encodes)]
     kernels = {launch.kernel.warmup(grid=launch.grid, **launch.arguments) for launch in launches}
     return max(kernel.metadata.shared for kernel in kernels), len(kernels)
 
@@ -53,6 +54,11 @@ if __name__ == "__main__":
     cases = {name: (config, BackendOptions()) for name, config in shapes().items()}
     cases["qwen3, float32"] = shapes()["smollm2-135m"] | QWEN3, BackendOptions(dtype="float32", step_tokens=64)
     cases["int8"] = shapes()["llama-3.2-1b"], BackendOptions(quantize="int8", step_tokens=1024)
+    small = BackendOptions(max_context=32, step_tokens=32)
+    cases["mixtral"] = shapes()["smollm2-135m"] | {"model_type": "mixtral"}, small
+    cases["bert"] = shapes()["smollm2-135m"] | {"model_type": "bert"}, small
+    t5 = {"d_model": 512, "d_ff": 1024, "d_kv": 64, "num_heads": 6, "num_layers": 2, "vocab_size": 32128}
+    cases["t5"] = t5 | {"model_type": "t5"}, small
     for name in sys.argv[2:] or cases:
         shared, count = compile_all(card, *cases[name])
         print(f"sm_{card.capability} {name}: {count} variants, up to {shared} bytes of shared memory", flush=True)

@@ -46,6 +46,20 @@ TINY = {
     "mistral": ("mistral", LLAMA | {"sliding_window": 21}),
     "qwen2": ("qwen2", LLAMA | {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("qwen3", LLAMA | {"head_dim": 80}),
+    "bigcode": ("gpt_bigcode", GPT),
+    "mixtral": ("mixtral", LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        LLAMA | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+    ),
+}
+BERT = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 4}
+T5 = {"d_model": 72, "d_ff": 100, "d_kv": 20, "num_heads": 3, "num_layers": 2, "decoder_start_token_id": 0}
+ENCODERS = {
+    "bert": ("bert", BERT, "AutoModel"),
+    "cross-encoder": ("bert", BERT | {"num_labels": 1}, "AutoModelForSequenceClassification"),
+    "t5": ("t5", T5 | {"relative_attention_max_distance": 40}, "AutoModelForSeq2SeqLM"),
+    "t5-gated": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 1}, "AutoModelForSeq2SeqLM"),
 }
 
 
@@ -57,10 +71,10 @@ def scratch():
 @cache
 def tiny(name, dtype=torch.float32):
     """The folder of a random checkpoint, saved in shards."""
-    model_type, settings = TINY[name]
+    model_type, settings, kind = ENCODERS.get(name) or (*TINY[name], "AutoModelForCausalLM")
     config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCAB, bos_token_id=1, eos_token_id=2, **settings)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = getattr(transformers, kind).from_config(config)
     for key, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped tensor
         is_scale = parameter.ndim == 1 and key.endswith("weight")
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.15)
@@ -69,8 +83,8 @@ def tiny(name, dtype=torch.float32):
     return folder
 
 
-def oracle(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+def oracle(name, kind="AutoModelForCausalLM"):
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
 
 
 @torch.no_grad()

@@ -82,13 +82,19 @@ def plan_tiles(step: Record) -> None:
     step.num_tiles = count
 
 
+@inlined
+def key_range(op: Record, step: Record, row: int) -> tuple[int, int]:
+    split, end = ints(step.input_lengths)[row] if step.input_lengths else 0, ints(step.positions)[row] + 1
+    return (0 if op.over_input else max(end - op.window, split)), (split if op.over_input else end)
+
+
 @kernel
 def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scratch: Pointer) -> None:
     """One tile of queries against one key-value head."""
     size, group, positions = step.head_size, step.num_heads // step.num_kv_heads, ints(step.positions)
     start = ints(step.tiles)[tile]
     count = ints(step.tiles)[tile + 1] - start
-    first, last = max(positions[start // group] + 1 - op.window, 0), positions[(start + count - 1) // group] + 1
+    first, last = key_range(op, step, start // group)[0], key_range(op, step, (start + count - 1) // group)[1]
     blocks, final = ints(step.blocks) + ints(step.tables)[start // group], (last - 1) // LANES
     keys = head_cache(step, cache, op.layer, head)
     values, spacing = keys + step.key_size, step.block_stride
@@ -105,8 +111,14 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
         panel, ahead = keys + blocks[index] * spacing, keys + blocks[min(index + 1, final)] * spacing
         multiply(count, (queries, query_stride, panel, size, scores + index * LANES, stride, ahead, LANES))
     for index in range(count):
-        end = positions[(start + index) // group] + 1
-        sums[index] = soften(scores + index * stride, first, last, end - op.window, end, op.score_scale)
+        row, member = divmod(start + index, group)
+        own = scores + index * stride
+        if op.bias:
+            bias = floats(op.bias) + ((2 * (head * group + member) + 1) * op.depth - positions[row])
+            for at in range(first // LANES * LANES, last, LANES):
+                store(own + at, load(own + at) + load(bias + at))
+        begin, end = key_range(op, step, row)
+        sums[index] = soften(own, first, last, begin, end, op.score_scale)
     for at in range(0, size, LANES):
         multiply_paged(count, (scores, stride, values + at * LANES, blocks, spacing, first, last, mixed))
         for index in range(count):

@@ -64,6 +64,7 @@ class CpuBackend:
         self.edits = np.zeros(capacity.max_samples, EDIT)
         shapes = [capacity.max_samples, (capacity.max_samples, MAX_TOP_LOGPROBS)]
         self.result = Result(*(np.zeros(shape, dtype) for shape in shapes for dtype in (np.int32, np.float32)))
+        self.vectors = None if program.task == "generate" else self.lowering.logits.numpy()[:, : program.logits.width]
 
         steps = np.zeros(1, STEP)
         self.step = steps[0]
@@ -96,6 +97,9 @@ class CpuBackend:
                 blocks[target] = blocks[source]
         step, count = self.step, len(batch.sample_rows)
         step["num_rows"], step["num_sequences"], step["num_samples"] = len(batch.tokens), len(batch.starts) - 1, count
+        split = self.lowering.num_encoder_ops
+        step["first_op"], step["last_op"] = (0, split) if batch.encodes else (split, len(self.lowering.table))
+        step["input_lengths"] = 0 if batch.input_lengths is None else batch.input_lengths.ctypes.data
         for name in BATCH_ARRAYS:
             step[name] = getattr(batch, name).ctypes.data
         self.edits[:count] = 0
@@ -104,4 +108,6 @@ class CpuBackend:
         for index, mask in batch.masks.items():
             self.edits["mask"][index] = mask.ctypes.data
         self.team.run()
-        return lambda: Result(*(array[:count] for array in self.result))
+        if self.vectors is not None:
+            return partial(Result.of_vectors, self.vectors[:count])
+        return lambda: Result(*(array[:count] for array in self.result[:4]))

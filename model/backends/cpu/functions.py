@@ -45,6 +45,8 @@ def activate(x: Vector, activation: int) -> Vector:
         return x
     if activation == Activation.RELU.value:
         return maximum(0.0, x)
+    if activation == Activation.TANH.value:
+        return 2.0 / (1.0 + exp(minimum(64.0, -2.0 * x))) - 1.0
     if activation == Activation.GELU.value:  # erfc by Abramowitz and Stegun's formula 7.1.26
         t = 1.0 / fma(maximum(x, 0.0 - x), 0.3275911 / math.sqrt(2), 1.0)
         series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
@@ -94,3 +96,12 @@ def normalize(x: Pointer, y: Pointer, count: int, scale: Pointer, centered: bool
     factor = 1 / math.sqrt(total(squares) / count + eps)
     for at in range(0, count, LANES):
         store(y + at, fma((load(x + at) - mean) * factor, load(scale + at), load(shift + at) if centered else splat(0)))
+
+
+@inlined
+def average(x: Pointer, stride: int, rows: int, y: Pointer, count: int) -> None:
+    for at in range(0, count, LANES):
+        sums = splat(0.0)
+        for row in range(rows):
+            sums += load(x + (row * stride + at))
+        store(y + at, sums / rows)

@@ -85,10 +85,11 @@ def linear(op: Record, weights: Pointer, rows: int, task: int, ahead: Pointer, s
     panels = weights + (op.weight + strip * STRIP * op.depth)
     count, blocks = -(-rows // TILE_ROWS), count_blocks(op, rows)
     first, last = count * block // blocks, count * (block + 1) // blocks
+    start = ints(op.routes)[0] if op.routes else 0
     pace = -(-LANES // max(last - first, 1))
     for tile in range(first, last):
-        row = rows * tile // count
-        height, later = rows * (tile + 1) // count - row, ahead + (tile - first) * 2 * pace * op.depth
+        row = start + rows * tile // count
+        height, later = start + rows * (tile + 1) // count - row, ahead + (tile - first) * 2 * pace * op.depth
         multiply_any(weights, (height, floats(op.x) + row * op.x_stride, op, panels, sums, later, pace))
         finish(op, sums, row, height, strip)
 

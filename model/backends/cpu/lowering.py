@@ -13,7 +13,7 @@ from redpoll.model.backends.cpu.simd import LANES
 from redpoll.model.backends.cpu.tables import OP, Kind
 from redpoll.model.batch import Capacity
 from redpoll.model.checkpoint import Weight
-from redpoll.model.program import Attend, Embed, Linear, Norm, Op, Program, Store, Value
+from redpoll.model.program import Attend, Embed, Experts, Linear, Norm, Normalize, Op, Pool, Program, Store, Value
 
 
 def stride_of(value: Value) -> int:
@@ -26,10 +26,13 @@ class Lowering:
         self.capacity, self.is_quantized = capacity, dtype == torch.int8
         self.owners = program.assign_buffers()
         self.buffers: dict[object, torch.Tensor] = {}
-        self.vectors: list[torch.Tensor] = []  # the table holds only addresses
+        self.vectors: dict[torch.Tensor, torch.Tensor] = {}  # the table holds only addresses
         self.rows: list[dict[str, float]] = []
         self._pack_weights(program, dtype)
-        for op in program.ops:
+        for op in program.stage(encodes=True):
+            self._lower(op)
+        self.num_encoder_ops = len(self.rows)
+        for op in program.stage(encodes=False):
             self._lower(op)
         self._emit(Kind.SAMPLE, program.logits, self._buffer(program.logits), program.logits)
         self.logits = self.buffers[self.owners[program.logits]].view(capacity.max_samples, -1)
@@ -40,6 +43,7 @@ class Lowering:
 
     def _pack_weights(self, program: Program, dtype: torch.dtype) -> None:
         gated = {op.weight for op in program.ops if isinstance(op, Linear) and op.gated}
+        gated |= {weight for op in program.ops if isinstance(op, Experts) for weight in op.ups}
         sizes = {
             weight: count_strips.py_func(weight.width >> (weight in gated), weight in gated)
             * STRIP
@@ -70,12 +74,39 @@ class Lowering:
                 self._emit(Kind.STORE, op.out, self._buffer(op.x), op.x, layer=op.layer, **norms)
             case Attend():
                 fields = {"layer": op.layer, "window": op.window, "score_scale": op.scale}
+                fields |= {"over_input": op.over_input, "bias": self._vector(op.bias)}
+                fields["depth"] = 0 if op.bias is None else op.bias.shape[1] // 2
                 self._emit(Kind.ATTEND, op.out, self._buffer(op.x), op.x, **fields)
+            case Normalize():
+                self._emit(Kind.NORM, op.out, self._buffer(op.x), op.x, **self._norm(op.norm))
+            case Pool():
+                self._emit(Kind.POOL, op.out, self._buffer(op.x), op.x, mean=op.mean)
+            case Experts():
+                self._lower_experts(op)
+
+    def _lower_experts(self, op: Experts) -> None:
+        top_k, wide, inner = op.top_k, Value(op.x.width, op.out.selected), Value(op.downs[0].depth, op.out.selected)
+        # A thread may lag by a layer, and must still find this layer's counts, so `routes` is never shared.
+        routes = self._vector(torch.zeros(len(op.ups) + 1))
+        picks = {"picks": self._buffer(Value(2 * top_k), "picks"), "top_k": top_k}
+        scores = self._buffer(op.scores)
+        self._emit(Kind.ROUTE, op.scores, scores, op.scores, routes=routes, renormalized=op.renormalized, **picks)
+        x = self._emit_into("dispatched", Kind.DISPATCH, wide, self._buffer(op.x), top_k, **picks)
+        for weights, source, out, gated in [(op.ups, wide, inner, True), (op.downs, inner, wide, False)]:
+            if self.is_quantized:
+                x = self._emit_into("expert input", Kind.QUANTIZE, source, x, top_k)
+            y, bias = self._buffer(out, f"expert output {gated}", top_k), self._vector(torch.zeros(2 * stride_of(out)))
+            shared = {"y": y, "bias": bias, "gated": gated, "activation": op.activation if gated else 0}
+            for expert, weight in enumerate(weights):
+                place = {"weight": self.offsets[weight], "depth": self._depth(weight), "routes": routes + 4 * expert}
+                self._emit(Kind.LINEAR, out, x, source, **shared, **place)
+            x = y
+        self._emit(Kind.COMBINE, op.out, x, wide, residual=self._buffer(op.residual), **picks)
 
     def _lower_linear(self, op: Linear) -> None:
         x = self._input(op.x, op.out, "x")
         if op.norm:
-            x = self._emit_into("normed", Kind.NORM, Value(op.x.width, op.out.selected), x, **self._norm(op.norm))
+            x = self._emit_into("normed", Kind.NORM, Value(op.x.width, op.out.selected), x, 1, **self._norm(op.norm))
         if self.is_quantized:
             x = self._emit_into("quantized", Kind.QUANTIZE, Value(op.x.width, op.out.selected), x)
         bias = torch.zeros(op.weight.width) if op.bias is None else op.bias
@@ -98,10 +129,10 @@ class Lowering:
             return self._emit_into(role, Kind.SELECT, Value(value.width, selected=True), self._buffer(value))
         return self._buffer(value)
 
-    def _emit_into(self, role: str, kind: Kind, out: Value, x: int, **fields: float) -> int:
+    def _emit_into(self, role: str, kind: Kind, out: Value, x: int, copies: int = 1, **fields: float) -> int:
         """Add an op that the Program leaves implicit, writing to a buffer kept for `role`."""
-        y = self._buffer(out, role)
-        self._emit(kind, out, x, out, y=y, **fields)
+        y = self._buffer(out, role, copies)
+        self._emit(kind, out, x, out, y=y, copies=copies, **fields)
         return y
 
     def _emit(self, kind: Kind, out: Value, x: int, x_like: Value, **fields: float) -> None:
@@ -112,13 +143,13 @@ class Lowering:
             "x_stride": stride_of(x_like),
             "y_stride": stride_of(out),
         }
-        self.rows.append({"kind": kind, "x": x, "y": y, **shape, **fields})
+        self.rows.append({"kind": kind, "x": x, "y": y, "copies": 1, **shape, **fields})
 
-    def _buffer(self, value: Value, role: str = "") -> int:
+    def _buffer(self, value: Value, role: str = "", copies: int = 1) -> int:
         key = (role, value.width) if role else self.owners[value]
         if key not in self.buffers:
             rows = self.capacity.max_samples if value.selected and not role else self.capacity.max_rows
-            self.buffers[key] = allocate(rows * stride_of(value), torch.float32)
+            self.buffers[key] = allocate(copies * rows * stride_of(value), torch.float32)
         return self.buffers[key].data_ptr()
 
     def _norm(self, norm: Norm | None) -> dict[str, float]:
@@ -129,5 +160,6 @@ class Lowering:
     def _vector(self, values: torch.Tensor | None) -> int:
         if values is None:
             return 0
-        self.vectors.append(F.pad(values.flatten(), (0, LANES)))
-        return self.vectors[-1].data_ptr()
+        if values not in self.vectors:
+            self.vectors[values] = F.pad(values.flatten(), (0, LANES))
+        return self.vectors[values].data_ptr()

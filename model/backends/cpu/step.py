@@ -4,7 +4,8 @@ import numpy as np
 
 from redpoll.model.backends.cpu import threads
 from redpoll.model.backends.cpu.attention import attend, plan_tiles, rotate_and_store
-from redpoll.model.backends.cpu.functions import copy, normalize
+from redpoll.model.backends.cpu.experts import combine, dispatch, route
+from redpoll.model.backends.cpu.functions import average, copy, normalize
 from redpoll.model.backends.cpu.jit import entry_point, inlined, merged
 from redpoll.model.backends.cpu.linear import STRIP, count_blocks, count_strips, embed, linear
 from redpoll.model.backends.cpu.quantized import quantize_row
@@ -28,7 +29,7 @@ def work(
             if not phase:
                 return
         base = 0
-        for index in range(len(ops)):
+        for index in range(step.first_op, step.last_op):
             base = share_op(ops, index, step, weights, cache, counters, thread, team, base)
         if thread == 0:
             threads.close_step(counters)
@@ -37,9 +38,18 @@ def work(
 
 
 @inlined
+def count_rows(op: Record, step: Record) -> int:
+    if op.kind == Kind.LINEAR.value and op.routes:
+        return ints(op.routes)[1] - ints(op.routes)[0]
+    return op.copies * (step.num_samples if op.selected else step.num_rows)
+
+
+@inlined
 def count_tasks(op: Record, step: Record, rows: int) -> int:
     if op.kind == Kind.LINEAR.value:
         return count_strips(op.width, op.gated) * count_blocks(op, rows)
+    if op.kind == Kind.ROUTE.value:
+        return 1
     if op.kind == Kind.STORE.value:
         return step.num_kv_heads * rows
     return step.num_kv_heads * step.num_tiles if op.kind == Kind.ATTEND.value else rows
@@ -59,7 +69,7 @@ def share_op(
 ) -> int:
     """Run tasks of one op, numbered from `base`, until none is left. Return the next op's base."""
     op = ops[index]
-    rows = step.num_samples if op.selected else step.num_rows
+    rows = count_rows(op, step)
     count, done, scratch = count_tasks(op, step, rows), 0, step.scratch + thread * step.scratch_stride
     for turn in range(team):
         owner = (thread + turn) % team
@@ -98,5 +108,16 @@ def run_task(op: Record, step: Record, weights: Pointer, cache: Pointer, task: i
         rotate_and_store(op, step, cache, task % step.num_rows, task // step.num_rows, floats(scratch))
     elif op.kind == Kind.ATTEND.value:
         attend(op, step, cache, task % step.num_tiles, task // step.num_tiles, floats(scratch))
+    elif op.kind == Kind.POOL.value:
+        last = ints(step.sample_rows)[task]
+        length = ints(step.positions)[last] + 1
+        rows = floats(op.x) + (last + 1 - length) * op.x_stride
+        average(rows, op.x_stride, length if op.mean else 1, floats(op.y) + task * op.y_stride, op.width)
+    elif op.kind == Kind.ROUTE.value:
+        route(op, count_rows(op, step), scratch)
+    elif op.kind == Kind.DISPATCH.value:
+        dispatch(op, task)
+    elif op.kind == Kind.COMBINE.value:
+        combine(op, task)
     else:
         sample(op, step, task, scratch)

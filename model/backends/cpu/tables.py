@@ -17,6 +17,10 @@ class Kind(IntEnum):
     ATTEND = 5
     SAMPLE = 6
     QUANTIZE = 7
+    POOL = 8
+    ROUTE = 9
+    DISPATCH = 10
+    COMBINE = 11
 
 
 def _record(integers: str, floats: str = "") -> np.dtype:
@@ -25,10 +29,12 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 
 
 # One op. `weight` is an offset into the packed weights, and `depth` is as stored there; rows are `stride` floats apart.
+# An op has `copies` rows for each of the step's, unless it is one expert's product, whose rows `routes` bounds.
 OP = _record(
     "kind selected x x_stride y y_stride width depth"
     " weight positions next_linear bias activation gated residual"
-    " scale shift key_scale layer window",
+    " scale shift key_scale layer window over_input mean"
+    " copies routes picks top_k renormalized",
     "epsilon score_scale",
 )
 
@@ -36,6 +42,7 @@ OP = _record(
 STEP = _record(
     "num_heads num_kv_heads head_size key_size block_stride head_stride rotations history scratch scratch_stride"
     " sampled logprobs top_tokens top_logprobs edits tiles num_tiles"
+    " first_op last_op input_lengths"
     " num_rows num_sequences num_samples tokens positions tables blocks starts sample_rows sampling targets"
 )
 

@@ -113,6 +113,8 @@ def attend(
     cache: Tensor,
     partials: Tensor,  # if given, each strand has a program of its own, and the last to finish joins them
     arrivals: Tensor,
+    input_lengths: Tensor,  # or None if the model has no encoder
+    bias: Tensor,  # [head, 2 * window], or None
     positions: Tensor,
     tables: Tensor,
     blocks: Tensor,
@@ -125,6 +127,7 @@ def attend(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
+    OVER_INPUT: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     """Flash attention for prompts and decoding alike. A tile is a few neighbouring rows times a group's heads."""
@@ -138,7 +141,12 @@ def attend(
     rows, ends = row + query // GROUP, position + query // GROUP + 1
     valid = (query // GROUP < TOKENS - position % TOKENS) & (rows < num_rows)
     valid &= (tl.load(tables + rows, valid, -1) == table) & (tl.load(positions + rows, valid, -1) >= 0)
-    first, last = tl.maximum(position + 1 - window, 0), tl.max(tl.where(valid, ends, 0))
+    if bias is not None:
+        bias += ((2 * (head * GROUP + query % GROUP) + 1) * window - tl.where(valid, ends - 1, 0))[:, None]
+    begins = tl.maximum(ends - window, 0 if input_lengths is None else tl.load(input_lengths + row))
+    if OVER_INPUT:
+        begins, ends = tl.zeros_like(ends), tl.zeros_like(ends) + tl.load(input_lengths + row)
+    first, last = tl.min(begins), tl.max(tl.where(valid, ends, 0))
     places = (rows * STRIDE + (head * GROUP + query % GROUP) * SIZE)[:, None] + at
     inside = valid[:, None] & (at < SIZE)
     queries = tl.load(x + places, inside, 0.0)
@@ -150,14 +158,27 @@ def attend(
     if partials is None:
         for strand in range(num_strands):
             strand_peak, strand_total, strand_mixed = attend_strand(
-                queries, cache, blocks, table, strand, first, last, ends, window, scale, BLOCK_STRIDE, KV_HEADS, SIZE
+                queries,
+                cache,
+                blocks,
+                table,
+                strand,
+                first,
+                last,
+                begins,
+                ends,
+                bias,
+                scale,
+                BLOCK_STRIDE,
+                KV_HEADS,
+                SIZE,
             )
             peak, total, mixed = merge(peak, total, mixed, strand_peak, strand_total, strand_mixed)
         tl.store(out + places, mixed / total[:, None], inside)
     elif tl.program_id(2) < num_strands:
         own = tl.program_id(2)
         own_peak, own_total, own_mixed = attend_strand(
-            queries, cache, blocks, table, own, first, last, ends, window, scale, BLOCK_STRIDE, KV_HEADS, SIZE
+            queries, cache, blocks, table, own, first, last, begins, ends, bias, scale, BLOCK_STRIDE, KV_HEADS, SIZE
         )
         RECORD: tl.constexpr = PADDED + 16
         records = partials + ((row * KV_HEADS + head) * STRANDS * QUERIES + query) * RECORD
@@ -186,8 +207,9 @@ def attend_strand(
     strand: Tensor,
     first: Tensor,
     last: Tensor,
+    begins: Tensor,
     ends: Tensor,
-    window: Tensor,
+    bias: Tensor,
     scale: Tensor,
     BLOCK_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -201,9 +223,11 @@ def attend_strand(
         stored = (keys >= first) & (keys < last)  # other slots may hold NaN
         slots = cache + (block_of(blocks, table, keys, stored) * BLOCK_STRIDE + keys % BLOCK_SIZE * SIZE)[:, None]
         inside = stored[:, None] & in_head
-        scores = tl.dot(queries, tl.trans(tl.load(slots, inside, 0.0)), input_precision="ieee") * scale
-        visible = (keys[None, :] < ends[:, None]) & (keys[None, :] >= (ends - window)[:, None])
-        scores = tl.where(visible, scores, -float("inf"))
+        scores = tl.dot(queries, tl.trans(tl.load(slots, inside, 0.0)), input_precision="ieee")
+        if bias is not None:
+            scores += tl.load(bias + keys[None, :], stored[None, :], 0.0)
+        visible = (keys[None, :] < ends[:, None]) & (keys[None, :] >= begins[:, None])
+        scores = tl.where(visible, scores * scale, -float("inf"))
         top = tl.maximum(peak, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
         values = tl.load(slots + KV_HEADS * BLOCK_SIZE * SIZE, inside, 0.0)

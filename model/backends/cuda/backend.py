@@ -16,7 +16,7 @@ from redpoll.model.backends.resources import free_memory, has_gpu, plan_capacity
 from redpoll.model.batch import Batch, Capacity, Result
 from redpoll.model.errors import StartupError
 from redpoll.model.options import BackendOptions
-from redpoll.model.program import Program
+from redpoll.model.program import Experts, Program
 
 
 class CudaBackend:
@@ -48,7 +48,11 @@ class CudaBackend:
         for name in ("positions", "samples"):  # a capture first runs the kernels: give them only padding
             self.lowering.inputs[name].fill_(-1)
         device = self.lowering.device
-        self.graphs = {rows: capture(self.lowering.launches(rows, one_tile), device) for rows in self.buckets}
+        stages = [encodes for encodes in (False, True) if self.lowering.program.stage(encodes)]
+        launches = {
+            (rows, each): self.lowering.launches(rows, one_tile, each) for rows in self.buckets for each in stages
+        }
+        self.graphs = {key: capture(launches[key], device) for key in launches}
 
     def verify(self, check: SelfCheck) -> None:
         check.compare_with_reference(self.launch)
@@ -66,18 +70,21 @@ class CudaBackend:
             for blocks in (self.cache, self.lowering.history):
                 blocks[target] = blocks[source]
         bucket = bucket or self.buckets[bisect_left(self.buckets, len(batch.tokens))]
-        return next(self.couriers).run(batch, bucket, self.graphs[bucket])
+        return next(self.couriers).run(batch, bucket, self.graphs[bucket, batch.encodes])
 
 
 def choose_dtype(program: Program, options: BackendOptions, card: Card) -> torch.dtype:
     if options.dtype == "float32":
         return torch.float32
-    return torch.bfloat16 if program.is_bfloat16 and card.capability >= 80 else torch.float16
+    if program.is_bfloat16 and card.capability >= 80:
+        return torch.bfloat16
+    return torch.float32 if program.overflows_float16 else torch.float16
 
 
 def choose_capacity(program: Program, options: BackendOptions, dtype: torch.dtype, free_bytes: int) -> Capacity:
     max_rows, max_samples = options.step_tokens or 2048, 256
     widths = [value.width for value in set(program.assign_buffers().values()) if not value.selected]
+    widths += [max((op.top_k * op.ups[0].width for op in program.ops if isinstance(op, Experts)), default=0)]
     buffer_bytes = 4 * (2 * max_rows * sum(widths) + 2 * max_samples * program.vocab_size) + (256 << 20)
     return plan_capacity(
         program,

@@ -38,7 +38,8 @@ class Courier:
         self.device_words, self.device_results = lowering.words, lowering.results
         self.words = torch.zeros(lowering.words.shape, dtype=torch.int32, pin_memory=on_card)
         self.results = torch.zeros(lowering.results.shape, dtype=torch.int32, pin_memory=on_card)
-        self.stage = Stage(lowering.layout, self.words.numpy(), self.results.numpy())
+        vector_width = 0 if lowering.program.task == "generate" else lowering.program.logits.width
+        self.stage = Stage(lowering.layout, self.words.numpy(), self.results.numpy(), vector_width)
         self.done = torch.cuda.Event() if on_card else None
 
     def run(self, batch: Batch, bucket: int, graph: Callable[[], None]) -> Callable[[], Result]:

@@ -7,7 +7,7 @@ from redpoll.model import quantize
 from redpoll.model.backends.cuda.launch import Card, Tensor
 from redpoll.model.program import Activation
 
-RELU, SILU, GELU, GELU_TANH = (tl.constexpr(Activation[name].value) for name in ("RELU", "SILU", "GELU", "GELU_TANH"))
+NONE, RELU, SILU, GELU, GELU_TANH, TANH = (tl.constexpr(each.value) for each in Activation)
 GROUP = tl.constexpr(quantize.GROUP)
 SMALL_ROWS = 16
 
@@ -57,6 +57,8 @@ def activate(x: Tensor, ACTIVATION: tl.constexpr) -> Tensor:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == GELU_TANH:
         x = x * tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+    elif ACTIVATION == TANH:
+        x = 2 * tl.sigmoid(2 * x) - 1
     return x
 
 
@@ -72,6 +74,8 @@ def linear(
     bias: Tensor,
     residual: Tensor,
     residual_rows: Tensor,
+    members: Tensor,  # if given, the third axis is the expert, and these are its rows: see rows.route
+    counts: Tensor,
     num_rows: int,
     epsilon: float,
     WIDTH: tl.constexpr,
@@ -80,6 +84,8 @@ def linear(
     X_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    MOST_ROWS: tl.constexpr,
+    X_SHARERS: tl.constexpr,  # how many of the members' rows read one row of x
     DTYPE: tl.constexpr,  # of the product's operands
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -87,8 +93,18 @@ def linear(
 ) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    if members is not None:
+        expert = tl.program_id(2)
+        num_rows = tl.load(counts + expert)
+        if tl.program_id(0) * ROWS >= num_rows:
+            return
+        weight += expert.to(tl.int64) * (WIDTH * DEPTH * (1 + GATED))
+        if steps is not None:
+            steps += expert * (WIDTH * (1 + GATED) * ((DEPTH + GROUP - 1) // GROUP))
     in_rows, in_width = rows < num_rows, columns < WIDTH
-    x += (rows if x_rows is None else tl.load(x_rows + rows, in_rows, 0)) * X_STRIDE
+    if members is not None:
+        rows = tl.load(members + expert * MOST_ROWS + rows, in_rows, 0)
+    x += (rows // X_SHARERS if x_rows is None else tl.load(x_rows + rows, in_rows, 0)) * X_STRIDE
 
     if scale is not None:
         sums, squares = tl.zeros((ROWS, 64), tl.float32), tl.zeros((ROWS, 64), tl.float32)

@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 
 from redpoll.model.backends.cuda import attention, linear, sampling
+from redpoll.model.backends.cuda import rows as by_row
 from redpoll.model.backends.cuda.launch import Card, Launch
-from redpoll.model.backends.cuda.staging import RESULT, Layout
+from redpoll.model.backends.cuda.staging import RESULT, SAMPLE, Layout
 from redpoll.model.batch import Capacity
-from redpoll.model.program import Attend, Embed, Linear, Op, Program, Store, Value
+from redpoll.model.checkpoint import Weight
+from redpoll.model.program import Activation, Attend, Embed, Experts, Linear, Normalize, Op, Pool, Program, Store, Value
 from redpoll.model.quantize import GROUP, quantize
 
 BLOCK_SIZE, STRANDS = attention.BLOCK_SIZE.value, attention.STRANDS.value
@@ -20,6 +22,10 @@ MOST_SPLIT_ROWS = 16  # more rows than this fill a card without splitting their 
 
 def stride_of(value: Value) -> int:
     return -(-value.width // 16) * 16
+
+
+def shape_of(value: Value) -> dict[str, int]:
+    return {"WIDTH": value.width, "STRIDE": stride_of(value), "PADDED": triton.next_power_of_2(value.width)}
 
 
 class Lowering:
@@ -33,13 +39,21 @@ class Lowering:
         card: Card,
     ) -> None:
         self.program, self.capacity, self.device, self.card = program, capacity, device, card
-        self.dtype, stored = dtype, torch.int8 if quantized else dtype
-        self.weights = {weight: self._empty(weight.width, weight.depth, dtype=stored) for weight in program.weights}
-        self.steps = {  # the scales of int8 weights
-            weight: self._empty(weight.width, triton.cdiv(weight.depth, GROUP), dtype=torch.float16)
-            for weight in program.weights
-            if quantized
-        }
+        self.dtype = dtype
+        self.weights: dict[Weight, torch.Tensor] = {}
+        self.steps: dict[Weight, torch.Tensor] = {}  # the scales of int8 weights
+        # A layer's experts lie end to end, so that one kernel finds them all from the first.
+        runs = [each for op in program.ops if isinstance(op, Experts) for each in (op.ups, op.downs)]
+        stacked = {weight for run in runs for weight in run}
+        for run in runs + [[weight] for weight in program.weights if weight not in stacked]:
+            count, width, depth = len(run), run[0].width, run[0].depth
+            self.weights |= zip(
+                run, self._empty(count, width, depth, dtype=torch.int8 if quantized else dtype), strict=True
+            )
+            if quantized:
+                groups = triton.cdiv(depth, GROUP)
+                self.steps |= zip(run, self._empty(count, width, groups, dtype=torch.float16), strict=True)
+        self.workspaces: dict[object, torch.Tensor] = {}
         self.vectors: dict[torch.Tensor, torch.Tensor] = {}
         self.rotations = self._vector(program.rotations(capacity.max_context))
 
@@ -61,7 +75,9 @@ class Lowering:
         self.arrivals = self._empty(tiles, dtype=torch.int32).zero_()
 
         # What goes straight into a product is kept in the product's type; sums and the residual stream stay float32.
+        residuals = {op.residual for op in program.ops if isinstance(op, Linear | Experts)}
         dtypes = {op.x: dtype for op in program.ops if isinstance(op, Linear) and not op.norm}
+        dtypes = {value: kind for value, kind in dtypes.items() if value not in residuals}
         dtypes |= {op.x: cache_dtype for op in program.ops if isinstance(op, Attend)}
         shared: dict[tuple[Value, torch.dtype], torch.Tensor] = {}
         self.buffers: dict[Value, torch.Tensor] = {}
@@ -70,6 +86,8 @@ class Lowering:
                 rows = capacity.max_samples if value.selected else capacity.max_rows
                 shared[key] = self._empty(rows, stride_of(value), dtype=key[1]).zero_()
             self.buffers[value] = shared[key]
+        if program.task != "generate":
+            self.results = self.buffers[program.logits].view(torch.int32)
 
     def load_weights(self) -> None:
         for weight, tensor in self.weights.items():
@@ -80,22 +98,69 @@ class Lowering:
             else:
                 tensor.copy_(weight.read_as(tensor.dtype))
 
-    def launches(self, rows: int, one_tile: bool = False) -> list[Launch]:
+    def launches(self, rows: int, one_tile: bool = False, encodes: bool = False) -> list[Launch]:
         """With `one_tile`, every bucket runs the very same compiled kernels."""
-        samples = min(rows, self.capacity.max_samples)
-        launches = [self._launch(op, samples if op.out.selected else rows, one_tile) for op in self.program.ops]
-        return [*launches, self._sample(samples)]
+        samples, ops = min(rows, self.capacity.max_samples), self.program.stage(encodes)
+        launches = [each for op in ops for each in self._launches(op, samples if op.out.selected else rows, one_tile)]
+        return launches if encodes else [*launches, self._sample(samples)]
 
-    def _launch(self, op: Op, rows: int, one_tile: bool) -> Launch:
+    def _launches(self, op: Op, rows: int, one_tile: bool) -> list[Launch]:
         match op:
             case Embed():
-                return self._embed(op, rows)
+                return [self._embed(op, rows)]
             case Linear():
-                return self._linear(op, rows, linear.SMALL_ROWS if one_tile else rows)
+                return [self._linear(op, rows, linear.SMALL_ROWS if one_tile else rows)]
             case Store():
-                return self._store(op, rows)
+                return [self._store(op, rows)]
             case Attend():
-                return self._attend(op, rows, split=rows <= MOST_SPLIT_ROWS and not one_tile)
+                return [self._attend(op, rows, split=rows <= MOST_SPLIT_ROWS and not one_tile)]
+            case Normalize():
+                norm = {"scale": self._vector(op.norm.scale), "shift": self._vector(op.norm.shift)}
+                return [self._by_row(by_row.normalize, rows, op, epsilon=op.norm.epsilon, **norm)]
+            case Pool():
+                places = {name: self.inputs[name] for name in ("sample_rows", "positions")}
+                return [self._by_row(by_row.pool, rows, op, MEAN=int(op.mean), **places)]
+            case Experts():
+                return self._experts(op, rows, linear.SMALL_ROWS if one_tile else rows * op.top_k // len(op.ups))
+
+    def _by_row(self, kernel: Any, rows: int, op: Normalize | Pool | Experts, **arguments: Any) -> Launch:
+        ends = {"out": self.buffers[op.out], "x": self.buffers[op.x]}
+        return Launch(kernel, (rows,), **ends | shape_of(op.out) | arguments)
+
+    def _experts(self, op: Experts, rows: int, tiled_for: int) -> list[Launch]:
+        count, top_k, most = len(op.ups), op.top_k, self.capacity.max_rows
+        inner, wide = Value(op.downs[0].depth), Value(op.x.width)
+        for value, dtype in (inner, self.dtype), (wide, torch.float32):
+            self.buffers[value] = self._workspace(value is inner, most * top_k, stride_of(value), dtype=dtype)
+        shares = self._workspace("shares", most, top_k, dtype=torch.float32)
+        counts = self._workspace("counts", triton.next_power_of_2(count), dtype=torch.int32)
+        lists = {"members": self._workspace("members", count, most, dtype=torch.int32), "counts": counts}
+        live, live_stride = ("samples", SAMPLE.itemsize // 4) if op.out.selected else ("positions", 1)
+        route = Launch(
+            by_row.route,
+            (rows,),
+            scores=self.buffers[op.scores],
+            shares=shares,
+            **lists,
+            live=self.inputs[live],
+            LIVE_STRIDE=live_stride,
+            TOP_K=top_k,
+            RENORMALIZED=op.renormalized,
+            MOST_ROWS=most,
+            **shape_of(op.scores),
+        )
+        up = self._linear(Linear(inner, op.x, op.ups[0], None, None, op.activation, True, None), rows, tiled_for)
+        down = self._linear(Linear(wide, inner, op.downs[0], None, None, Activation.NONE, False, None), rows, tiled_for)
+        for product, sharers in (up, top_k), (down, 1):
+            product.grid += (count,)
+            product.arguments |= lists | {"MOST_ROWS": most, "X_SHARERS": sharers}
+        sources = {"x": self.buffers[wide], "residual": self.buffers[op.residual], "shares": shares, "counts": counts}
+        return [route, up, down, self._by_row(by_row.combine, rows, op, **sources, EXPERTS=len(counts), TOP_K=top_k)]
+
+    def _workspace(self, role: object, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        if (role, shape) not in self.workspaces:
+            self.workspaces[role, shape] = self._empty(*shape, dtype=dtype).zero_()
+        return self.workspaces[role, shape]
 
     def _embed(self, op: Embed, rows: int) -> Launch:
         return Launch(
@@ -134,6 +199,10 @@ class Lowering:
             bias=self._vector(op.bias),
             residual=op.residual and self.buffers[op.residual],
             residual_rows=rows_of(op.residual),
+            members=None,
+            counts=None,
+            MOST_ROWS=0,
+            X_SHARERS=1,
             num_rows=rows,
             epsilon=op.norm.epsilon if op.norm else 0.0,
             WIDTH=op.out.width,
@@ -168,6 +237,9 @@ class Lowering:
             **self._heads(op),
             partials=self.partials if split else None,
             arrivals=self.arrivals,
+            input_lengths=self.inputs["input_lengths"] if self.capacity.has_encoder else None,
+            bias=self._vector(op.bias),
+            OVER_INPUT=op.over_input,
             num_rows=rows,
             window=op.window,
             scale=op.scale * math.log2(math.e),

@@ -24,16 +24,22 @@ class SelfCheck:
         """Run the reference now, while the card is still empty."""
         self.capacity, self.length = capacity, min(LENGTH, capacity.max_context)
         self.first_scored = max(self.length - min(SCORED, capacity.max_samples), 0)
+        if program.num_encoder_ops:  # the tokens before the scored ones are its input
+            self.first_scored = max(self.first_scored, 1) if program.task == "generate" else 0
+        self.input_length = (self.first_scored or self.length) * capacity.has_encoder
         self.tokens = np.random.default_rng(0).integers(min(program.vocab_size, 1000), size=self.length + 1)
         options = BackendOptions(quantize=quantize, max_context=self.length, cache_tokens=self.length)
         reference = ReferenceBackend(program, options, device, keep_weights=False)
-        self.expected = scores(reference.launch(self._batch(0, self.length))())
+        self.expected = self._run(reference.launch)
         torch.cuda.empty_cache()
 
-    def compare_with_reference(self, launch: Launcher) -> None:
+    def _run(self, launch: Launcher) -> np.ndarray:
         for start in range(0, self.first_scored, self.capacity.max_rows):
             launch(self._batch(start, min(start + self.capacity.max_rows, self.first_scored)))()
-        error = np.abs(scores(launch(self._batch(self.first_scored, self.length))()) - self.expected).mean()
+        return scores(launch(self._batch(self.first_scored, self.length))())
+
+    def compare_with_reference(self, launch: Launcher) -> None:
+        error = np.abs(self._run(launch) - self.expected).mean()
         if not error < TOLERANCE:
             raise StartupError(
                 f"the tuned kernels differ from the reference on this card (logprobs by {error:.2g}):"
@@ -42,13 +48,15 @@ class SelfCheck:
 
     def buckets_agree(self, launch: Launcher, buckets: list[int]) -> bool:
         """Recompute the last rows in every bucket. The rows before them must be in the cache."""
+        buckets = [rows for rows in buckets if rows >= self.length or self.input_length < self.length]
         found = [
             scores(launch(self._batch(max(self.length - b, self.first_scored), self.length), b)()) for b in buckets
         ]
         return all(np.array_equal(each, found[-1][-len(each) :]) for each in found)
 
     def _batch(self, start: int, end: int) -> Batch:
-        sampled = np.arange(max(start, self.first_scored), end, dtype=np.int32)
+        first = end - 1 if self.input_length == self.length else max(start, self.first_scored)
+        sampled = np.arange(first, end, dtype=np.int32)
         sampling = np.zeros(len(sampled), SAMPLING)
         sampling["num_top"] = 1
         return Batch(
@@ -63,8 +71,12 @@ class SelfCheck:
             targets=self.tokens[sampled + 1].astype(np.int32),
             biases={},
             masks={},
+            encodes=end <= self.input_length,
+            input_lengths=np.full(end - start, self.input_length, np.int32),
         )
 
 
 def scores(result: Result) -> np.ndarray:
+    if result.vectors is not None:
+        return result.vectors.copy()
     return np.stack([result.logprobs, result.top_logprobs[:, 0]], axis=1)

@@ -22,7 +22,13 @@ class Layout:
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         rows, samples = -(-capacity.max_rows // 4) * 4, capacity.max_samples
         varying = -(-capacity.max_context // capacity.block_size) + 2 * MAX_BIASES + -(-vocab_size // 32)
-        sizes = {"tokens": rows, "positions": rows, "tables": rows, "sample_rows": -(-samples // 4) * 4}
+        sizes = {
+            "tokens": rows,
+            "positions": rows,
+            "tables": rows,
+            "input_lengths": rows,
+            "sample_rows": -(-samples // 4) * 4,
+        }
         self.parts: dict[str, slice] = {}
         self.size = 0
         for name, size in (sizes | {"samples": samples * SAMPLE.itemsize // 4, "blocks": samples * varying}).items():
@@ -33,18 +39,22 @@ class Layout:
 class Stage:
     """Host memory for one step."""
 
-    def __init__(self, layout: Layout, words: np.ndarray, results: np.ndarray) -> None:
+    def __init__(self, layout: Layout, words: np.ndarray, results: np.ndarray, vector_width: int = 0) -> None:
+        """With a `vector_width`, the results are an encoder's vectors."""
         parts = (words[part] for part in layout.parts.values())
-        self.tokens, self.positions, self.tables, self.sample_rows, samples, self.blocks = parts
+        self.tokens, self.positions, self.tables, self.input_lengths, self.sample_rows, samples, self.blocks = parts
         self.samples = samples.reshape(-1, SAMPLE.itemsize // 4)
         self.fixed_size = layout.parts["blocks"].start
-        self.results = [results.view(RESULT)[:, 0][name] for name in RESULT.names or ()]
+        self.vectors = results.view(np.float32)[:, :vector_width] if vector_width else None
+        self.results = [results.view(RESULT)[:, 0][name] for name in RESULT.names or () if not vector_width]
 
     def write(self, batch: Batch, bucket: int) -> int:
         """Pad the batch to `bucket` rows, and return how many words must go to the card."""
         rows, count, used = len(batch.tokens), len(batch.sample_rows), len(batch.blocks)
         self.tokens[:rows], self.positions[:rows], self.tables[:rows] = batch.tokens, batch.positions, batch.tables
         self.positions[rows:bucket] = -1
+        if batch.input_lengths is not None:
+            self.input_lengths[:rows] = batch.input_lengths
         self.sample_rows[:count], self.blocks[:used] = batch.sample_rows, batch.blocks
         samples = self.samples
         samples[:count, 0], samples[:count, 1], samples[:count, 2:5] = batch.sample_rows, batch.targets, 0
@@ -59,6 +69,8 @@ class Stage:
         return self.fixed_size + used
 
     def read(self, count: int) -> Result:
+        if self.vectors is not None:
+            return Result.of_vectors(self.vectors[:count])
         return Result(*[column[:count] for column in self.results])
 
     def _append(self, used: int, words: np.ndarray) -> int:

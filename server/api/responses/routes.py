@@ -43,7 +43,7 @@ def gather_messages(fields: ResponsesRequest, store: ResponseStore, tenant: int)
 
 @router.post("/v1/responses")
 async def create_response(fields: ResponsesRequest, request: Request) -> Response:
-    model, tenant, store = find_served(request, fields.model), call_of(request).tenant, store_of(request)
+    model, tenant, store = find_served(request, fields.model, "generate"), call_of(request).tenant, store_of(request)
     messages = gather_messages(fields, store, tenant)
     generation = await asyncio.to_thread(lambda: fields.conversation(messages).start(model, fields, call_of(request)))
     writer = ResponseWriter(fields, generation)

@@ -1,0 +1,13 @@
+"""GPT-BigCode: GPT-2 with one key-value head, and with its matrices stored the usual way round."""
+
+from redpoll.model.architectures import gpt2
+from redpoll.model.checkpoint import Checkpoint
+from redpoll.model.errors import StartupError
+from redpoll.model.program import Program
+
+
+def build(checkpoint: Checkpoint) -> Program:
+    if not checkpoint.config.get("multi_query", True):
+        raise StartupError("GPT-BigCode is supported only with multi_query")
+    checkpoint.config = {"activation_function": "gelu_pytorch_tanh"} | checkpoint.config | {"num_key_value_heads": 1}
+    return gpt2.build(checkpoint, transposed=False)

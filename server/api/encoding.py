@@ -1,0 +1,153 @@
+"""POST /v1/embeddings and /v1/rerank: inputs that an encoder turns into one vector each."""
+
+import asyncio
+import base64
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from redpoll.server.api import metrics
+from redpoll.server.api.call import Call, call_of
+from redpoll.server.api.envelope import new_id
+from redpoll.server.api.errors import ApiError
+from redpoll.server.api.generation import failure
+from redpoll.server.api.limits import MAX_INPUTS
+from redpoll.server.api.schemas import Json, Schema, TokenIds
+from redpoll.server.api.served import ServedModel, find_served
+from redpoll.server.api.transport import JsonRoute, WholeReply
+from redpoll.server.engine import protocol
+
+router = APIRouter(route_class=JsonRoute)
+Many = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+FOREIGN_IDS = " LangChain sends ids from OpenAI's vocabulary unless it is given check_embedding_ctx_length=False."
+
+
+class EncodingFields(Schema):
+    model: str | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # vLLM's; -1 stands for the model's limit
+    truncate: bool = False
+
+    def cut_at(self, model: ServedModel) -> int | None:
+        limit, asked = model.loaded.capacity.max_context, self.truncate_prompt_tokens
+        return max(min(asked, limit), 4) if asked and asked > 0 else limit if asked or self.truncate else None
+
+
+class EmbeddingRequest(EncodingFields):
+    input: str | Annotated[list[str], Many] | Annotated[TokenIds, Field(min_length=1)] | Annotated[list[TokenIds], Many]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class Document(Schema):
+    text: str
+
+
+class RerankRequest(EncodingFields):
+    query: str
+    documents: Annotated[list[str | Document], Many]
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True
+    max_tokens_per_doc: int | None = Field(None, ge=1)  # Cohere's
+
+
+def checked(model: ServedModel, tokens: list[int], name: str) -> list[int]:
+    if len(tokens) > model.loaded.capacity.max_context:
+        raise model.too_long(f"{name} has {len(tokens)} tokens or more; set 'truncate' to cut it", name.split("[")[0])
+    return tokens
+
+
+def reply(
+    model: ServedModel, call: Call, inputs: list[list[int]], write: Callable[[np.ndarray, Json], Json]
+) -> Response:
+    """Run the inputs, and answer with what `write` makes of their vectors."""
+    model.check_room(len(inputs))
+
+    async def produce() -> Json:
+        engine, group, updates, done = model.engine, next(model.engine.ids), {}, asyncio.Event()
+        shared = {"model": model.index, "group": group, "tenant": call.tenant}
+        requests = [protocol.Request(next(engine.ids), each, 0, num_input=len(each), **shared) for each in inputs]  # type: ignore[arg-type]
+
+        def listen(update: protocol.Update) -> None:
+            updates[update.id] = update
+            if len(updates) == len(requests) or not update.prompt:
+                done.set()
+
+        engine.submit(requests, listen)
+        try:
+            await done.wait()
+        finally:
+            engine.abort([request.id for request in requests])
+        if failed := [update.finish for update in updates.values() if not update.prompt]:
+            raise failure(failed[0])
+        call.notes["prompt_tokens"] = count = sum(map(len, inputs))
+        metrics.PROMPT_TOKENS.labels(model.names[0]).inc(count)
+        data = b"".join(report.vector for request in requests if (report := updates[request.id].prompt))
+        vectors = np.frombuffer(data, np.float32).reshape(len(inputs), -1)
+        return write(vectors, {"model": model.names[0], "usage": {"prompt_tokens": count, "total_tokens": count}})
+
+    return WholeReply(produce)
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(fields: EmbeddingRequest, request: Request) -> Response:
+    model = find_served(request, fields.model, "embed")
+    if fields.dimensions not in (None, model.loaded.output_width):
+        raise ApiError(f"This model's embeddings have {model.loaded.output_width} dimensions.", "dimensions")
+    given, cut, first, last = fields.input, fields.cut_at(model), *model.text.bounds
+    items = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+
+    def tokens_of(item: object, index: int) -> list[int]:
+        if isinstance(item, str):
+            tokens = [first, *model.encode_start(item)[: cut and cut - 2], last]
+        elif isinstance(item, list) and item:
+            model.check_ids(tokens := item[:cut], "input", FOREIGN_IDS)
+        else:
+            raise ApiError(f"input[{index}] is empty.", "input")
+        return checked(model, tokens, f"input[{index}]")
+
+    def write(vectors: np.ndarray, common: Json) -> Json:
+        if model.text.pooling.normalizes:
+            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        as_text = fields.encoding_format == "base64"
+        rows = [base64.b64encode(row.astype("<f4")).decode() if as_text else row.tolist() for row in vectors]
+        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+        return {"object": "list", "data": data, **common}
+
+    if isinstance(given, str) and len(given) < 2000:  # a lone query takes less time than the hop to a thread
+        inputs = [tokens_of(given, 0)]
+    else:
+        inputs = await asyncio.to_thread(lambda: [tokens_of(item, index) for index, item in enumerate(items)])
+    return reply(model, call_of(request), inputs, write)
+
+
+@router.post("/rerank")
+@router.post("/v1/rerank")
+@router.post("/v2/rerank")
+async def rerank(fields: RerankRequest, request: Request) -> Response:
+    model = find_served(request, fields.model, "rerank")
+    texts = [each if isinstance(each, str) else each.text for each in fields.documents]
+    cut = fields.cut_at(model) or (fields.max_tokens_per_doc and model.loaded.capacity.max_context)
+    (first, last), second_segment = model.text.bounds, model.loaded.vocab_size // 2
+
+    def pairs() -> list[list[int]]:
+        whole_query, inputs = model.encode_start(fields.query), []
+        for index, text in enumerate(texts):
+            query, document = whole_query, model.encode_start(text)[: fields.max_tokens_per_doc]
+            if cut:  # the longer gives way first
+                query = query[: max((cut - 3) // 2, cut - 3 - len(document))]
+                document = document[: cut - 3 - len(query)]
+            tokens = [first, *query, last, *(second_segment + token for token in [*document, last])]
+            inputs.append(checked(model, tokens, f"documents[{index}], with the query,"))
+        return inputs
+
+    def write(logits: np.ndarray, common: Json) -> Json:
+        scores = (0.5 + 0.5 * np.tanh(logits[:, 0].astype(float) / 2)).tolist()  # the sigmoid
+        best = np.argsort(-logits[:, 0], kind="stable")[: fields.top_n or None].tolist()
+        shown = [{"document": {"text": texts[index]}} if fields.return_documents else {} for index in best]
+        results = [{"index": at, "relevance_score": scores[at], **more} for at, more in zip(best, shown, strict=True)]
+        return {"id": new_id("rerank-"), "results": results, **common}
+
+    return reply(model, call_of(request), await asyncio.to_thread(pairs), write)
