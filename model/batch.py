@@ -56,6 +56,24 @@ class Batch:
     input_lengths: np.ndarray | None = None  # [row]: its sequence's, if the model has an encoder
 
 
+def lone_batch(tokens: list[int], start: int, end: int, first_sampled: int, block_size: int) -> Batch:
+    """Rows `start` to `end` of one sequence that lies in the first blocks, for running a back end with no engine."""
+    sampled = np.arange(max(start, first_sampled), end, dtype=np.int32)
+    return Batch(
+        tokens=np.array(tokens[start:end], np.int32),
+        positions=np.arange(start, end, dtype=np.int32),
+        tables=np.zeros(end - start, np.int32),
+        blocks=np.arange(-(-end // block_size), dtype=np.int32),
+        starts=np.array([0, end - start], np.int32),
+        copies=[],
+        sample_rows=sampled - start,
+        sampling=np.zeros(len(sampled), SAMPLING),
+        targets=np.array(tokens, np.int32).take(sampled + 1, mode="wrap"),
+        biases={},
+        masks={},
+    )
+
+
 class Result(NamedTuple):
     """By sample. The arrays may be overwritten by the next step but one, or the next if steps do not overlap."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from redpoll.model.batch import Capacity, Task
-from redpoll.model.options import BackendOptions
+from redpoll.model.options import BackendOptions, Quantization
 from redpoll.server.engine.protocol import Update
 from redpoll.server.logs import LogFormat
 
@@ -42,6 +42,9 @@ class Loaded:
     task: Task
     output_width: int
     start_token: int | None
+    num_layers: int
+    num_heads: int
+    quantize: Quantization
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,17 @@ def load_engines(load: Load) -> list[tuple[Engine, Loaded]]:
             options = replace(options, max_context=min(options.max_context, program.max_positions))
         later_bytes = sum(bytes_of_weights(each, options, 4 if options.dtype == "float32" else 2) for each in later)
         backend = create_backend(program, replace(options, num_later_models=len(later), later_bytes=later_bytes))
-        facts = program.task, program.logits.width, program.start_token
-        loaded = Loaded(choose_backend(options.backend), program.vocab_size, backend.capacity, *facts)
+        loaded = Loaded(
+            backend=choose_backend(options.backend),
+            vocab_size=program.vocab_size,
+            capacity=backend.capacity,
+            task=program.task,
+            output_width=program.logits.width,
+            start_token=program.start_token,
+            num_layers=program.num_layers,
+            num_heads=program.num_heads,
+            quantize=options.quantize,
+        )
         engines.append((Engine(backend, program.vocab_size, load.speculate, draft), loaded))
     return engines
 

@@ -90,5 +90,5 @@ def banner(models: list[ServedModel], listener: socket.socket, has_key: bool) ->
     path, body = EXAMPLES[models[0].loaded.task]
     data = json.dumps(({"model": models[0].names[0]} if len(models) > 1 else {}) | body)
     key = ' -H "Authorization: Bearer $REDPOLL_API_KEY"' if has_key else ""
-    lines += [f"Back end  {models[0].loaded.backend}", f"Serving   {url}/v1", ""]
+    lines += [f"Back end  {models[0].loaded.backend}", f"Serving   {url}/v1", f"Try it    {url}/", ""]
     return "\n".join([*lines, f"curl {shlex.quote(url + path)}{key} -d {shlex.quote(data)}"])

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -63,7 +62,7 @@ class ReferenceBackend:
         )
         self.weights: dict[Weight, Tensor] = {}
         if keep_weights:
-            self.weights = {weight: self._weight(weight) for weight in program.weights}
+            self.weights = {weight: self.read(weight) for weight in program.weights}
         self.rotations = program.rotations(self.capacity.max_context)
         self.owners = program.assign_buffers()
         slots = self.capacity.num_blocks, BLOCK_SIZE
@@ -113,7 +112,7 @@ class ReferenceBackend:
             buffers[self.owners[op.out]] = out
             yield out
 
-    def _weight(self, weight: Weight) -> Tensor:
+    def read(self, weight: Weight) -> Tensor:
         if self.weights:
             return self.weights[weight]
         tensor = weight.read().to(self.device)
@@ -125,11 +124,11 @@ class ReferenceBackend:
     def _embed(self, op: Embed, batch: Batch) -> Tensor:
         tokens = torch.tensor(batch.tokens, dtype=torch.int64, device=self.device)
         self.history[self._slots(batch, slice(None), batch.positions)] = tokens
-        x = self._weight(op.tokens)[tokens]
+        x = self.read(op.tokens)[tokens]
         return x if op.positions is None else x + op.positions[batch.positions].to(x)
 
     def _linear(self, op: Linear, x: Tensor) -> Tensor:
-        y = F.linear(normalize(x, op.norm), self._weight(op.weight), None if op.bias is None else op.bias.to(x))
+        y = F.linear(normalize(x, op.norm), self.read(op.weight), None if op.bias is None else op.bias.to(x))
         if op.gated:
             return ACTIVATIONS[op.activation](y[:, : op.out.width]) * y[:, op.out.width :]
         return ACTIVATIONS[op.activation](y)
@@ -139,8 +138,8 @@ class ReferenceBackend:
         shares, out = shares / shares.sum(1, keepdim=True) if op.renormalized else shares, torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
-            gate, up = F.linear(x[rows], self._weight(op.ups[expert])).chunk(2, dim=1)
-            y = F.linear(ACTIVATIONS[op.activation](gate) * up, self._weight(op.downs[expert]))
+            gate, up = F.linear(x[rows], self.read(op.ups[expert])).chunk(2, dim=1)
+            y = F.linear(ACTIVATIONS[op.activation](gate) * up, self.read(op.downs[expert]))
             out[rows] += shares[rows, ranks, None] * y
         return out
 
@@ -157,20 +156,22 @@ class ReferenceBackend:
         return queries.flatten(1)
 
     def _attend(self, op: Attend, x: Tensor, batch: Batch) -> Tensor:
-        mixed = []
-        for start, end in pairwise(batch.starts):
-            split = 0 if batch.input_lengths is None else batch.input_lengths[start]
-            seen = np.arange(split) if op.over_input else np.arange(split, batch.positions[end - 1] + 1)
-            keys, values = self.cache[:, :, op.layer][self._slots(batch, start, seen)].permute(1, 2, 0, 3)
-            distance = torch.from_numpy(batch.positions[start:end, None] - seen).to(self.device)
-            visible = (distance >= 0) & (distance < op.window) | op.over_input
-            if op.bias is not None:
-                bias = op.bias.to(x)[:, self.program.max_positions - distance] * op.scale
-                visible = bias.masked_fill(~visible, -torch.inf)
-            queries = x[start:end].unflatten(1, (-1, self.program.head_size)).transpose(0, 1)  # [head, row, size]
-            heads = F.scaled_dot_product_attention(queries, keys, values, visible, scale=op.scale, enable_gqa=True)
-            mixed.append(heads.transpose(0, 1).flatten(1))
-        return torch.cat(mixed)
+        mixed = [torch.matmul(*self.attention(op, x, batch, sequence)) for sequence in range(len(batch.starts) - 1)]
+        return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1)
+
+    def attention(self, op: Attend, x: Tensor, batch: Batch, sequence: int) -> tuple[Tensor, Tensor]:
+        """One sequence's weights, [head, row, key], and the values that they weigh, [head, key, head_size]."""
+        program, (start, end) = self.program, batch.starts[sequence : sequence + 2]
+        split = 0 if batch.input_lengths is None else batch.input_lengths[start]
+        seen = np.arange(split) if op.over_input else np.arange(split, batch.positions[end - 1] + 1)
+        stored = self.cache[:, :, op.layer][self._slots(batch, start, seen)].permute(1, 2, 0, 3)
+        keys, values = stored.repeat_interleave(program.num_heads // program.num_kv_heads, dim=1)
+        scores = x[start:end].unflatten(1, (-1, program.head_size)).transpose(0, 1) @ keys.mT
+        distance = torch.from_numpy(batch.positions[start:end, None] - seen).to(self.device)
+        if op.bias is not None:
+            scores += op.bias.to(x)[:, program.max_positions - distance]
+        visible = (distance >= 0) & (distance < op.window) | op.over_input
+        return (scores * op.scale).masked_fill(~visible, -torch.inf).softmax(2), values
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

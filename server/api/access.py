@@ -7,9 +7,10 @@ from ipaddress import ip_address
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from redpoll.server.api import page
 from redpoll.server.api.errors import ApiError
 
-OPEN_PATHS = {"/health"}
+OPEN_PATHS = {"/health", *page.FILES}
 
 
 @dataclass(frozen=True)

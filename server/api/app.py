@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from redpoll.server.api import chat, completions, encoding, metrics, models, tokens
+from redpoll.server.api import chat, completions, encoding, inspect, metrics, models, page, tokens
 from redpoll.server.api.access import Access, AccessMiddleware
 from redpoll.server.api.admission import AdmissionMiddleware
 from redpoll.server.api.call import CallMiddleware
@@ -26,6 +26,7 @@ def create_app(served: list[ServedModel], access: Access, max_requests: int, cli
     )
     app.state.models = served
     app.state.responses = ResponseStore()
+    app.state.inspector = inspect.Inspector()
     install_error_handlers(app)
     # A request meets these last to first.
     app.add_middleware(AdmissionMiddleware, max_requests=max_requests, client_timeout=client_timeout)
@@ -35,6 +36,6 @@ def create_app(served: list[ServedModel], access: Access, max_requests: int, cli
             CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )
     app.add_middleware(CallMiddleware)
-    for module in (chat, completions, responses, encoding, tokens, models, metrics):
+    for module in (chat, completions, responses, encoding, inspect, tokens, models, metrics, page):
         app.include_router(module.router)
     return app

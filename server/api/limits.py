@@ -14,5 +14,7 @@ MAX_SCHEMA_BYTES = 128 << 10  # of the output format, and of all tools together
 MAX_SCHEMA_OBJECTS = 2000
 MAX_SCHEMA_DEPTH = 48  # of the JSON that spells it
 MAX_TOKENIZED = 1 << 20  # characters to tokenize, or ids to detokenize
+MAX_INSPECTED = 256  # tokens
+MAX_INSPECTIONS = 8  # in progress
 MAX_STORED_BYTES = 128 << 20
 STORED_SECONDS = 24 * 3600

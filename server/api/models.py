@@ -11,8 +11,11 @@ router = APIRouter()
 
 
 def describe(model: ServedModel, name: str) -> dict[str, Any]:
-    context = model.loaded.capacity.max_context
-    return {"id": name, "object": "model", "created": model.created, "owned_by": "redpoll", "max_model_len": context}
+    loaded, standard = model.loaded, {"id": name, "object": "model", "created": model.created, "owned_by": "redpoll"}
+    inspectable = (
+        {} if loaded.capacity.has_encoder else {"num_layers": loaded.num_layers, "num_heads": loaded.num_heads}
+    )
+    return standard | {"task": loaded.task, "max_model_len": loaded.capacity.max_context} | inspectable
 
 
 @router.get("/v1/models")

@@ -13,6 +13,7 @@ SAMPLING_DEFAULTS = ["temperature", "top_p", "top_k", "min_p", "repetition_penal
 
 class TextProfile:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.tokenizer = tokenizer = Tokenizer(folder)
         self.template = ChatTemplate(folder, tokenizer)
         self.pooling = read_pooling(folder)

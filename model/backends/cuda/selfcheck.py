@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from redpoll.model.backends.reference import ReferenceBackend
-from redpoll.model.batch import SAMPLING, Batch, Capacity, Result
+from redpoll.model.batch import Batch, Capacity, Result, lone_batch
 from redpoll.model.errors import StartupError
 from redpoll.model.options import BackendOptions, Quantization
 from redpoll.model.program import Program
@@ -55,25 +55,11 @@ class SelfCheck:
         return all(np.array_equal(each, found[-1][-len(each) :]) for each in found)
 
     def _batch(self, start: int, end: int) -> Batch:
-        first = end - 1 if self.input_length == self.length else max(start, self.first_scored)
-        sampled = np.arange(first, end, dtype=np.int32)
-        sampling = np.zeros(len(sampled), SAMPLING)
-        sampling["num_top"] = 1
-        return Batch(
-            tokens=self.tokens[start:end].astype(np.int32),
-            positions=np.arange(start, end, dtype=np.int32),
-            tables=np.zeros(end - start, np.int32),
-            blocks=np.arange(-(-self.length // self.capacity.block_size), dtype=np.int32),
-            starts=np.array([0, end - start], np.int32),
-            copies=[],
-            sample_rows=sampled - start,
-            sampling=sampling,
-            targets=self.tokens[sampled + 1].astype(np.int32),
-            biases={},
-            masks={},
-            encodes=end <= self.input_length,
-            input_lengths=np.full(end - start, self.input_length, np.int32),
-        )
+        first = end - 1 if self.input_length == self.length else self.first_scored
+        batch = lone_batch(self.tokens.tolist(), start, end, first, self.capacity.block_size)
+        batch.sampling["num_top"] = 1
+        batch.encodes, batch.input_lengths = end <= self.input_length, np.full(end - start, self.input_length, np.int32)
+        return batch
 
 
 def scores(result: Result) -> np.ndarray:
