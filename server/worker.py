@@ -7,13 +7,13 @@ import signal
 import socket
 import sys
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import NoReturn
 
 from redpoll.model.errors import StartupError
 from redpoll.server.channel import Abort, Channel, Load, Report, Tally
-from redpoll.server.engine.grammar import Constraint, GrammarCompiler, GrammarError
+from redpoll.server.engine.grammar import Constraint, GrammarCompiler, GrammarError, compiling_threads
 from redpoll.server.engine.protocol import Request, Update
 from redpoll.server.loading import load_engines
 from redpoll.server.logs import configure_logging
@@ -29,7 +29,7 @@ class Worker:
         self.engines, self.loaded = map(list, zip(*load_engines(load), strict=True))
         self.grammars = [GrammarCompiler(f, each.vocab_size) for f, each in zip(load.folders, self.loaded, strict=True)]
         self.used = [0.0] * len(self.engines)  # seconds of steps
-        self.threads = ThreadPoolExecutor(2)
+        self.threads = compiling_threads()
         self.compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
         self.updates: list[Update] = []
         self.sent_at, self.reported = 0.0, Tally()

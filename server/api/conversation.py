@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from redpoll.server.api.call import Call
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation, Job
-from redpoll.server.api.limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_SCHEMA_OBJECTS
+from redpoll.server.api.limits import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_SCHEMA_OBJECTS
 from redpoll.server.api.schemas import Json, SamplingFields, Schema
 from redpoll.server.api.served import ServedModel
 from redpoll.server.engine.grammar import find_fault
@@ -35,7 +35,7 @@ class TextPart(Schema):
         return kind
 
 
-Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
+Content = str | Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def text_of(content: Content) -> str:

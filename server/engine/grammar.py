@@ -1,7 +1,8 @@
 """Grammars, compiled by llguidance, and one sequence's place in one."""
 
 import threading
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
 from pathlib import Path
 
 import llguidance
@@ -11,9 +12,22 @@ from redpoll.model.tokenizer import Tokenizer
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the user's schema and text
 CACHED = 64
-# llguidance recurses through a schema, and overflowing the stack would kill the process. The API's limit on
-# objects in a schema keeps it well within this, for every thread started from here on.
-threading.stack_size(128 << 20)
+STACK_BYTES = 64 << 20
+
+
+@cache
+def compiling_threads() -> ThreadPoolExecutor:
+    """llguidance recurses through a schema, and overflowing a stack would kill the process.
+
+    The API's limit on the objects in a schema keeps it well within these threads' stacks.
+    """
+    pool, started = ThreadPoolExecutor(2), threading.Barrier(3)
+    threading.stack_size(STACK_BYTES)
+    for _ in range(2):
+        pool.submit(started.wait)
+    threading.stack_size(0)
+    started.wait()
+    return pool
 
 
 class GrammarError(Exception):
@@ -85,5 +99,6 @@ class GrammarCompiler:
 @lru_cache(CACHED)
 def find_fault(grammar: str) -> str:
     """Why a grammar cannot be enforced, or an empty string. It needs no tokenizer."""
-    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    validate = llguidance.LLMatcher.validate_grammar_with_warnings
+    is_error, messages = compiling_threads().submit(validate, grammar, limits=LIMITS).result()
     return messages[0] if is_error else ""

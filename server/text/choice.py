@@ -79,12 +79,14 @@ class Choice:
             elif update.score:
                 self.held.append(Scored(token, update.score, offset))
         for piece in parsed:
+            if self.stops.found:
+                break
             if piece.kind == "content":
                 self.num_parsed += len(piece.text)
                 self._send(
                     self.stops.add(piece.text) if self.num_tokens >= self.request.min_tokens else piece.text, pieces
                 )
-            elif not self.stops.found:
+            else:
                 self._send(self.stops.flush(), pieces)
                 self.has_called |= piece.kind == "call"
                 pieces.append(piece)
