@@ -10,7 +10,6 @@ import torch
 
 from redpoll.model.batch import Result
 from redpoll.model.files import find_model
-from redpoll.server.engine.grammar import GrammarCompiler
 from redpoll.server.engine.protocol import Request, Sampling
 from support import engines
 from support.engines import always_drafting, run, tokens_of
@@ -69,6 +68,8 @@ def test_same_bits(name, backend, quantize):
 
 @pytest.mark.parametrize("quantize", ["none", "int8"])
 def test_same_bits_with_a_grammar(quantize):
+    from redpoll.server.engine.grammar import GrammarCompiler  # a bare GPU host runs this file without llguidance
+
     compiler, probe = GrammarCompiler(find_model(SMOL), 49152), request(0, 50, 60)
     grammar = 'start: (/[a-z ]{5,20}/ ". The next part of it all is: ")+'
 

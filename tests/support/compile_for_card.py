@@ -32,7 +32,7 @@ QWEN3 = {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 16, "num
 def compile_all(card, config, options):
     """The most shared memory that a variant needs, and how many variants there are."""
     meta = torch.device("meta")
-    program = build_program(RandomCheckpoint(config | {"num_hidden_layers": 2, "n_layer": 2}, meta))
+    program = build_program(RandomCheckpoint(config | {"num_hidden_layers": 2, "n_layer": 2}, torch.device("cpu")))
     dtype = choose_dtype(program, options, card)
     capacity = choose_capacity(program, options, dtype, 80 << 30)
     lowering = Lowering(program, capacity, dtype, options.quantize == "int8", meta, card)
