@@ -54,11 +54,12 @@ class Invocation(Schema):
 
     def for_template(self, call_id: str) -> Json:
         arguments = self.arguments
-        with suppress(ValueError, RecursionError):  # templates expect an object, but a cut-off call stays text
-            arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-            json.dumps(arguments, ensure_ascii=False).encode()
-            return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": arguments}}
-        return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):  # templates expect an object, but a cut-off call stays text
+                parsed = json.loads(arguments or "{}")
+                json.dumps(parsed, ensure_ascii=False).encode()  # raises on a lone surrogate, as a tokenizer would
+                arguments = parsed
+        return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": arguments}}
 
 
 class OutputFormat(Schema):
@@ -112,7 +113,8 @@ class Conversation:
         )
         job = Job([prompt], param, self.max_tokens, None, self.top_logprobs, form=form, stops=template.stops)
         job.grammar = self._grammar(form, model, fields)
-        job.prediction = model.text.tokenizer.encode(self.prediction[: 8 * model.loaded.capacity.max_context])
+        if self.prediction:
+            job.prediction = model.text.tokenizer.encode(self.prediction[: 8 * model.loaded.capacity.max_context])
         return Generation(model, fields, job, call)
 
     def _callable_tools(self) -> dict[str, Json]:
