@@ -54,6 +54,7 @@ class Batch:
     masks: dict[int, np.ndarray]  # by sample; a set bit allows a token, 32 to an int32
     encodes: bool = False  # whether the rows are whole inputs for an encoder
     input_lengths: np.ndarray | None = None  # [row]: its sequence's, if the model has an encoder
+    is_rough: bool = False  # whether the step only guesses, and may read just the high bytes of the weights
 
 
 def lone_batch(tokens: list[int], start: int, end: int, first_sampled: int, block_size: int) -> Batch:
@@ -97,6 +98,7 @@ class Capacity:
     max_rows: int  # in a step
     max_samples: int  # in a step; also the most sequences that run at once
     has_encoder: bool = False
+    has_rough_steps: bool = False  # whether a rough step is cheaper than a real one
 
 
 class Backend(Protocol):

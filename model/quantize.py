@@ -7,11 +7,16 @@ GROUP = 64
 CHUNK = 2048  # rows at a time, which bounds the float32 copies
 
 
+def in_groups(weight: torch.Tensor) -> torch.Tensor:
+    """[width, depth] -> float32 [width, group, GROUP], padded with zeros."""
+    return F.pad(weight.float(), (0, -weight.shape[1] % GROUP)).contiguous().unflatten(1, (-1, GROUP))
+
+
 def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """[width, depth] -> int8 [width, group, GROUP], padded with zeros, and the scales [width, group]."""
     values, scales = [], []
     for rows in weight.split(CHUNK):
-        groups = F.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+        groups = in_groups(rows)
         scales.append((groups.abs().amax(2) / 127).clamp(min=2**-24).half())
         values.append((groups / scales[-1][..., None]).round_().clamp_(-127, 127).to(torch.int8))
     return torch.cat(values), torch.cat(scales)

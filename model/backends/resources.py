@@ -61,6 +61,7 @@ def plan_capacity(
     max_samples: int,
     free_bytes: int,
     cache_share: float,
+    block_bytes: int = 0,  # if a block holds more than its keys and values
 ) -> Capacity:
     """Size the cache at `cache_share` of what the weights leave. One full context must always fit."""
     context = options.max_context or program.max_positions
@@ -68,7 +69,9 @@ def plan_capacity(
         raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
     weight_bytes = bytes_of_weights(program, options, item_size) + options.later_bytes
     cache_share /= 1 + options.num_later_models
-    block_bytes = item_size * 2 * program.num_layers * program.num_kv_heads * program.head_size * block_size
+    block_bytes = (
+        block_bytes or item_size * 2 * program.num_layers * program.num_kv_heads * program.head_size * block_size
+    )
     fitting = (free_bytes - weight_bytes) // block_bytes
     if fitting < 1:
         raise StartupError(

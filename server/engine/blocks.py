@@ -17,6 +17,12 @@ from redpoll.server.engine.sequence import Sequence
 by_tokens = attrgetter("tokens")
 
 
+def count_shared(first: list[int], second: list[int]) -> int:
+    """How many leading tokens are the same."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 @dataclass(eq=False, slots=True)
 class Block:
     id: int
@@ -31,9 +37,7 @@ class Block:
         for child in self.children[max(index - 1, 0) : index + 1]:
             if child.tokens == tokens:
                 return child, len(tokens)
-            pairs = enumerate(zip(child.tokens, tokens, strict=False))
-            shared = next((at for at, (a, b) in pairs if a != b), min(len(child.tokens), len(tokens)))
-            if shared > most:
+            if (shared := count_shared(child.tokens, tokens)) > most:
                 best, most = child, shared
         return best, most
 

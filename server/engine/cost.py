@@ -17,7 +17,7 @@ class StepCost:
             FEWEST_ROWS  # follows the latest large step alone, because a row's cost grows with its position
         )
 
-    def seconds(self, rows: int) -> float:
+    def seconds(self, rows: float) -> float:
         return (self.floor**self.KNEE + (self.per_row * rows) ** self.KNEE) ** (1 / self.KNEE)
 
     def observe(self, rows: int, seconds: float) -> None:

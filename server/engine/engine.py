@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from redpoll.model.batch import Backend, Result
 from redpoll.server.engine.cost import FEWEST_ROWS, StepCost
-from redpoll.server.engine.draft_model import DraftModel
+from redpoll.server.engine.drafters import Drafter, RoughModel, SmallModel
 from redpoll.server.engine.plan import Plan
 from redpoll.server.engine.protocol import Finish, PromptReport, Request, Score, Update
 from redpoll.server.engine.scheduler import Scheduler
@@ -18,7 +18,10 @@ class Engine:
     def __init__(self, backend: Backend, vocab_size: int, speculate: bool = True, draft: Backend | None = None) -> None:
         self.backend, self.vocab_size = backend, vocab_size
         self.scheduler = Scheduler(backend.capacity)
-        self.cost, model = StepCost(), DraftModel(draft, vocab_size) if draft else None
+        self.cost = StepCost()
+        model: Drafter | None = SmallModel(draft, vocab_size) if draft else None
+        if not model and backend.capacity.has_rough_steps:
+            model = RoughModel(backend, vocab_size, self.scheduler.pool)
         self.speculator = Speculator(backend.capacity, backend.overlaps, self.cost, model) if speculate else None
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: tuple[Plan, Callable[[], Result]] | None = None
@@ -40,12 +43,14 @@ class Engine:
                 self.speculator.forget(sequence)
 
     def step(self) -> list[Update]:
-        """If steps overlap, the updates are the previous step's, read while this one runs."""
+        """A step that only drafts has no updates. If steps overlap they are the previous step's, read meanwhile."""
         speculator, running, started = self.speculator, self.scheduler.running, time.perf_counter()
         drafting = speculator is not None and speculator.is_worthwhile(len(running))
         launched = None
         if not (drafting and self.in_flight):
-            drafts = speculator.propose(running) if speculator and drafting else {}
+            drafts = speculator.propose(running, bool(self.scheduler.waiting)) if speculator and drafting else {}
+            if drafts is None:
+                return []
             started = time.perf_counter()
             plan = self.scheduler.schedule(drafts, None if drafts else self._row_limit())
             launched = (plan, self.backend.launch(plan.batch())) if plan.chunks else None

@@ -20,7 +20,8 @@ class Notes:
 
     text: str = ""
     prediction: str = ""
-    guesses: list[tuple[str, int, int]] = field(default_factory=list)  # past the text: token, source, match length
+    guesses: list[tuple[str, int, int]] = field(default_factory=list)  # token, source, match length
+    guessed_at: int = 0
 
 
 class Lookup:
@@ -31,11 +32,11 @@ class Lookup:
         self.rates = [[(length + 0.5) / (length + 4) for length in range(LONGEST + 1)] for _ in SOURCES]
         self.tries = [[4] * (LONGEST + 1) for _ in SOURCES]
 
-    def guess(self, sequence: Sequence, most: int, floor: float) -> list[tuple[int, float]]:
-        """Up to `most` tokens, each with the chance that it and those before it are right, down to `floor`."""
-        notes = self._catch_up(sequence)
-        texts = notes.text, notes.prediction, self.history[sequence.request.tenant]
-        matches = [(source, *find_match(notes.text, texts[source])) for source in SOURCES]
+    def guess(self, sequence: Sequence, draft: list[int], most: int, floor: float) -> list[tuple[int, float]]:
+        """Up to `most` tokens to follow a draft, each with the chance that all so far are right, down to `floor`."""
+        notes, text = self._catch_up(sequence, draft)
+        texts = text, notes.prediction, self.history[sequence.request.tenant]
+        matches = [(source, *find_match(text, texts[source])) for source in SOURCES]
         if not (matches := [match for match in matches if match[2]]):
             return []
         source, start, length = max(matches, key=lambda match: self.rates[match[0]][match[2]])
@@ -53,23 +54,24 @@ class Lookup:
         return guesses
 
     def forget(self, sequence: Sequence) -> None:
-        if notes := self.notes.pop(sequence, None):
-            tenant, reply = sequence.request.tenant, notes.text[max(sequence.num_prompt - 2, 0) :]
+        if self.notes.pop(sequence, None):
+            tenant = sequence.request.tenant
+            reply = spell([token for token in sequence.tokens[max(sequence.num_prompt - 2, 0) :] if token >= 0])
             self.history[tenant] = (self.history[tenant] + reply)[-SEARCHED:]
 
-    def _catch_up(self, sequence: Sequence) -> Notes:
+    def _catch_up(self, sequence: Sequence, draft: list[int]) -> tuple[Notes, str]:
         if sequence not in self.notes:
             self.notes[sequence] = Notes(prediction=spell(sequence.request.prediction))
         notes = self.notes[sequence]
-        new = spell(sequence.tokens[len(notes.text) :])
-        for token, (guess, source, length) in zip(new, notes.guesses, strict=False):
+        notes.text += spell(sequence.tokens[len(notes.text) :])
+        text = notes.text + spell(draft)
+        for token, (guess, source, length) in zip(text[notes.guessed_at :], notes.guesses, strict=False):
             self.tries[source][length] = tries = min(self.tries[source][length] + 1, MEMORY)
             self.rates[source][length] += ((token == guess) - self.rates[source][length]) / tries
             if token != guess:
                 break
-        notes.text += new
-        notes.guesses = []
-        return notes
+        notes.guesses, notes.guessed_at = [], len(text)
+        return notes, text
 
 
 def spell(tokens: list[int]) -> str:

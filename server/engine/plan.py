@@ -7,13 +7,15 @@ import numpy as np
 from redpoll.model.batch import SAMPLING, Batch, Bias
 from redpoll.server.engine.sequence import Sequence
 
+Drafts = dict[Sequence, list[int]]
+
 
 class Plan:
     def __init__(self, max_rows: int, encodes: bool = False) -> None:
         self.max_rows, self.encodes = max_rows, encodes
         # A sequence, the end of its rows, its first sample, and the position which that sample predicts.
         self.chunks: list[tuple[Sequence, int, int, int]] = []
-        self.drafts: dict[Sequence, list[int]] = {}
+        self.drafts: Drafts = {}
         self.copies: list[tuple[int, int]] = []
         self.tokens, self.positions, self.tables, self.blocks = array("i"), array("i"), array("i"), array("i")
         self.starts, self.sample_rows, self.targets = array("i"), array("i"), array("i")

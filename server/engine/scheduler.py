@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict, deque
 
 from redpoll.model.batch import Capacity
 from redpoll.server.engine.blocks import BlockPool
-from redpoll.server.engine.plan import Plan
+from redpoll.server.engine.plan import Drafts, Plan
 from redpoll.server.engine.sequence import Sequence
 
 WORTH_WAITING = 8  # tokens that another sequence is about to compute
@@ -41,7 +41,7 @@ class Scheduler:
         if not self.num_running[sequence.group]:
             del self.num_running[sequence.group]
 
-    def schedule(self, drafts: dict[Sequence, list[int]], max_rows: int | None = None) -> Plan:
+    def schedule(self, drafts: Drafts, max_rows: int | None = None) -> Plan:
         """The drafts, with every running sequence's other rows, must fit in one step."""
         self._make_room()
         if self.capacity.has_encoder and not self.is_decoders_turn:  # steps alternate while both have work

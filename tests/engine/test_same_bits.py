@@ -46,10 +46,15 @@ def test_same_bits(name, backend, quantize):
     assert cached[0].prompt.num_cached == 89
     assert bits(cached) == bits(alone)
 
-    engine = always_drafting(load(model))
+    engine = always_drafting(load(model), with_model=False)
     guessed = replace(probe, prediction=[7 if at % 9 == 8 else token for at, token in enumerate(tokens_of(alone))])
     assert bits(run(engine, [guessed])[0]) == bits(alone)
     assert 10 < engine.num_accepted < engine.num_drafted
+
+    if engine.backend.capacity.has_rough_steps:
+        engine = always_drafting(load(model))
+        assert bits(run(engine, [probe, crowd[0]])[0]) == bits(alone)
+        assert engine.num_accepted > 30
 
     small = engines.load(model, backend, quantize="int8" if quantize == "none" else "none").backend
     engine = always_drafting(load(model, draft=small))

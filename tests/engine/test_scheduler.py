@@ -27,6 +27,10 @@ def continuation(request):
     return tokens[len(request.prompt) :]
 
 
+class Rough(list):
+    """A prefix that a rough step cached, which no real step may read."""
+
+
 class AuditingBackend:
     def __init__(self, capacity, overlaps=False, skew=False):
         self.capacity, self.overlaps, self.skew = capacity, overlaps, skew
@@ -47,12 +51,14 @@ class AuditingBackend:
         for row, (token, position) in enumerate(zip(batch.tokens.tolist(), batch.positions, strict=True)):
             before = block(row, position - 1)[(position - 1) % size] if position else []
             prefixes.append([*before, token if token >= 0 else self.drawn[-1 - token]])
-            block(row, position)[position % size] = prefixes[-1]
+            block(row, position)[position % size] = Rough(prefixes[-1]) if batch.is_rough else prefixes[-1]
         for row in batch.starts[1:] - 1:
-            assert all(block(row, at)[at % size] == prefixes[row][: at + 1] for at in range(batch.positions[row] + 1))
+            for at in range(batch.positions[row] + 1):
+                assert block(row, at)[at % size] == prefixes[row][: at + 1]
+                assert batch.is_rough or not isinstance(block(row, at)[at % size], Rough)
         digests = np.array([digest(prefixes[row]) for row in batch.sample_rows], np.int64)
         self.drawn = np.where(
-            batch.targets < 0, (digests + self.skew * (digests % 5 == 0)) % VOCAB, batch.targets
+            batch.targets < 0, (digests + (self.skew or batch.is_rough) * (digests % 5 == 0)) % VOCAB, batch.targets
         ).tolist()
         result = Result(np.array(self.drawn), digests.astype(float), *np.zeros((2, len(digests), 0)))
         return lambda: result
@@ -78,14 +84,22 @@ def random_request(generator, index, earlier):
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(150))
 def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
     generator = random.Random(seed)
     size, rows = generator.choice([1, 4, 16]), generator.choice([1, 5, 64])
     blocks = -(-40 // size) * generator.choice([1, 2, 8])
     samples = min(rows, generator.choice([2, 16]))
     engine = engine_with(
-        overlaps, True, seed % 2, max_context=40, block_size=size, num_blocks=blocks, max_rows=rows, max_samples=samples
+        overlaps,
+        True,
+        seed % 3 == 1,
+        has_rough_steps=seed % 3 == 2,
+        max_context=40,
+        block_size=size,
+        num_blocks=blocks,
+        max_rows=rows,
+        max_samples=samples,
     )
     cost = always_drafting(engine).cost
     pool, requests, updates, aborted, texts = engine.scheduler.pool, [], {}, set(), [[]]
@@ -150,6 +164,15 @@ def test_a_long_prompt_does_not_stop_a_running_stream():
     engine.step()
     engine.add(Request(1, [2] * 190, 1))
     assert [[update.id for update in engine.step()] for _ in range(4)] == [[0], [0], [0], [0, 1]]
+
+
+def test_a_new_request_does_not_wait_for_a_draft_to_grow():
+    engine = always_drafting(engine_with(speculate=True, has_rough_steps=True))
+    engine.add(Request(0, [1], 100))
+    assert engine.step()
+    assert not engine.step()
+    engine.add(Request(1, [2], 1))
+    assert {update.id for update in engine.step()} == {0, 1}
 
 
 def steps_until_it_ends(engine, request):

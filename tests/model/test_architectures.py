@@ -47,6 +47,28 @@ def test_int8_matches_the_reference_with_rounded_weights(name, backend):
     assert 4 * np.abs(found - expected).mean() < np.abs(exact - expected).mean() < 0.05
 
 
+@pytest.mark.parametrize("name", TINY)
+def test_integers_stay_close_whatever_the_cache_held(name):
+    engine, prompt = load(tiny(name), step_tokens=50, cache_tokens=256), random_tokens(77)
+    engine.backend.cache.fill_(-1)  # a NaN, where it is read as a scale
+    [updates] = run(engine, [Request(0, prompt, 30, Sampling(top_logprobs=0), score_prompt=True)])
+    scores = updates[0].prompt.scores + [update.score for update in updates]
+    expected = oracle_logprobs(oracle(tiny(name)), prompt + tokens_of(updates))
+    assert np.abs([score.logprob for score in scores] - expected).mean() < 0.001
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize("size", [1e-3, 1.0, 1e3])
+def test_integer_sums_never_overflow(tmp_path, quantize, size):
+    """The worst case: each activation is as large as the rest of its group, and so is the weight that it meets."""
+    tensors = oracle(tiny("gpt2")).transformer.state_dict()
+    signs = tensors["wte.weight"].sign()
+    tensors |= {"wte.weight": size * signs, "ln_f.weight": torch.zeros(72), "ln_f.bias": signs[5] / size / 8}
+    save_file(tensors, edited(tiny("gpt2"), tmp_path) / "model.safetensors")
+    expected = (signs @ signs[5] / 8).log_softmax(0)[[5, 6]]
+    np.testing.assert_allclose(prompt_logprobs(load(tmp_path, quantize=quantize), [0, 5, 6]), expected, atol=0.05)
+
+
 def edited(folder, tmp_path, drop=(), **changes):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text()) | changes
@@ -106,5 +128,5 @@ def test_a_shard_outside_the_folder_is_refused(tmp_path):
 def test_the_kernels_for_avx2():
     """A machine with AVX-512 would otherwise never run them."""
     variables = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpu and (float32_matches or int8)"]
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpu and (float32_matches or int8) or integer"]
     assert subprocess.run(command, env=variables).returncode == 0

@@ -1,12 +1,10 @@
-"""Rotate, store and attend, over the paged cache.
-
-A block holds LANES tokens. For each layer and head it has the keys as one panel, [head_size][token],
-then the values as panels of [token][LANES]. So both of attention's products are the weights' tile.
-"""
+"""Rotate, store and attend, over the paged cache. A block holds LANES tokens; pages.py has their layout."""
 
 import numpy as np
 
-from redpoll.model.backends.cpu.functions import copy, exp, normalize, store_first
+from redpoll.model.backends.cpu import pages
+from redpoll.model.backends.cpu.functions import exp, lanes_between, normalize, store_first
+from redpoll.model.backends.cpu.integers import GROUP
 from redpoll.model.backends.cpu.jit import inlined, kernel
 from redpoll.model.backends.cpu.simd import (
     LANES,
@@ -14,23 +12,20 @@ from redpoll.model.backends.cpu.simd import (
     Pointer,
     floats,
     ints,
-    lane_numbers,
     largest,
     load,
     maximum,
     splat,
     store,
     total,
-    where,
 )
 from redpoll.model.backends.cpu.tables import Record
-from redpoll.model.backends.cpu.tiles import multiply, multiply_paged
 
 
 @inlined
 def head_cache(step: Record, cache: Pointer, layer: int, head: int) -> Pointer:
     """Where a key-value head starts in block 0."""
-    return cache + (layer * step.num_kv_heads + head) * step.head_stride
+    return cache + (layer * step.num_kv_heads + head) * step.page_size
 
 
 @kernel
@@ -44,12 +39,8 @@ def rotate_and_store(op: Record, step: Record, cache: Pointer, row: int, head: i
     rotate(op, step, x + (step.num_heads + head) * size, key, op.key_scale, position, spare)
 
     block, lane = ints(step.blocks)[ints(step.tables)[row] + position // LANES], position % LANES
-    keys = head_cache(step, cache, op.layer, head) + block * step.block_stride
-    for k in range(size):
-        keys[k * LANES + lane] = key[k]
-    value = x + (step.num_heads + step.num_kv_heads + head) * size
-    for at in range(0, size, LANES):
-        store(keys + (step.key_size + (at + lane) * LANES), load(value + at))
+    page = head_cache(step, cache, op.layer, head) + block * step.block_stride
+    pages.put(cache, (step, page, lane, key, x + (step.num_heads + step.num_kv_heads + head) * size, spare))
 
 
 @kernel
@@ -96,20 +87,21 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
     count = ints(step.tiles)[tile + 1] - start
     first, last = key_range(op, step, start // group)[0], key_range(op, step, (start + count - 1) // group)[1]
     blocks, final = ints(step.blocks) + ints(step.tables)[start // group], (last - 1) // LANES
-    keys = head_cache(step, cache, op.layer, head)
-    values, spacing = keys + step.key_size, step.block_stride
+    own_pages, spacing = head_cache(step, cache, op.layer, head), step.block_stride
 
-    query_stride, stride = -(-size // LANES) * LANES, ((final + 1) | 1) * LANES  # odd, to spread over the cache's sets
+    query_stride = -(-size // LANES) * LANES
+    stride = -(-last // GROUP) * GROUP + LANES  # an odd number of vectors spreads over the sets of the CPU's cache
     spare, sums, mixed = scratch, scratch + LANES, scratch + 2 * LANES
     queries = mixed + TILE_ROWS * LANES
     scores = queries + TILE_ROWS * query_stride
 
     for index in range(count):
         row, member = divmod(start + index, group)
-        copy(floats(op.x) + (row * op.x_stride + (head * group + member) * size), queries + index * query_stride, size)
+        x = floats(op.x) + (row * op.x_stride + (head * group + member) * size)
+        pages.prepare_query(cache, (x, queries + index * query_stride, size, query_stride))
     for index in range(first // LANES, final + 1):
-        panel, ahead = keys + blocks[index] * spacing, keys + blocks[min(index + 1, final)] * spacing
-        multiply(count, (queries, query_stride, panel, size, scores + index * LANES, stride, ahead, LANES))
+        page, ahead = own_pages + blocks[index] * spacing, own_pages + blocks[min(index + 1, final)] * spacing
+        pages.score(cache, (count, (step, queries, query_stride, page, scores + index * LANES, stride, ahead)))
     for index in range(count):
         row, member = divmod(start + index, group)
         own = scores + index * stride
@@ -119,8 +111,9 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
                 store(own + at, load(own + at) + load(bias + at))
         begin, end = key_range(op, step, row)
         sums[index] = soften(own, first, last, begin, end, op.score_scale)
+    shares = pages.prepare_shares(cache, (step, own_pages, blocks, count, scores, stride, first, last))
     for at in range(0, size, LANES):
-        multiply_paged(count, (scores, stride, values + at * LANES, blocks, spacing, first, last, mixed))
+        pages.mix(cache, (count, (step, shares, stride, own_pages, blocks, first, last, at, mixed)))
         for index in range(count):
             row, member = divmod(start + index, group)
             y = floats(op.y) + (row * op.y_stride + (head * group + member) * size + at)
@@ -137,7 +130,7 @@ def soften(scores: Pointer, first: int, last: int, begin: int, end: int, scale: 
     for at in range(first // LANES * LANES, last, LANES):
         x = load(scores + at)
         if at < begin or at + LANES > end:
-            x = where(lane_numbers() < begin - at, -np.inf, where(lane_numbers() < end - at, x, -np.inf))
+            x = lanes_between(x, begin - at, end - at, -np.inf)
             store(scores + at, x)
         peaks = maximum(x, peaks)
     peak, sums = largest(peaks), splat(0.0)

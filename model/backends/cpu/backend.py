@@ -1,14 +1,18 @@
 """The CPU back end: owns the memory, and hands each batch to the threads."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from redpoll.model.backends.cpu.integers import ACTIVATION_NORM, FEW_ROWS, GROUP
+from redpoll.model.backends.cpu.linear import STRIP
 from redpoll.model.backends.cpu.lowering import Lowering, stride_of
 from redpoll.model.backends.cpu.memory import allocate
+from redpoll.model.backends.cpu.pages import page_layout
 from redpoll.model.backends.cpu.simd import LANES, SUPPORTED, TILE_ROWS, Pointer
 from redpoll.model.backends.cpu.step import work
 from redpoll.model.backends.cpu.tables import EDIT, STEP
@@ -32,33 +36,39 @@ class CpuBackend:
     def __init__(self, program: Program, options: BackendOptions) -> None:
         if not SUPPORTED:
             raise StartupError("this CPU lacks FMA or F16C, which the tuned kernels need: use --backend reference")
-        cache_dtype = torch.float32 if options.dtype == "float32" else torch.float16
-        stays_bf16 = options.dtype != "float32" and program.is_bfloat16
-        self.capacity = capacity = plan_capacity(
+        in_integers, is_int8 = options.dtype != "float32", options.quantize == "int8"
+        layout = page_layout(program.head_size, in_integers)
+        # An odd number of pages to a block spreads a head's pages over the sets of the CPU's cache.
+        block_stride = (program.num_layers * program.num_kv_heads | 1) * layout["page_size"]
+        capacity = plan_capacity(
             program,
             options,
-            item_size=cache_dtype.itemsize,
+            item_size=2 if in_integers else 4,
+            block_bytes=4 * block_stride,
             block_size=LANES,
             max_rows=288,
             max_samples=128,
             free_bytes=free_memory(torch.device("cpu"), options),
             cache_share=0.25,
         )
-        weight_dtype = torch.int8 if options.quantize == "int8" else torch.bfloat16 if stays_bf16 else cache_dtype
-        self.lowering = Lowering(program, capacity, weight_dtype)
+        self.capacity = replace(capacity, has_rough_steps=in_integers and not is_int8)
+        self.lowering = Lowering(
+            program, capacity, torch.int8 if is_int8 else torch.int16 if in_integers else torch.float32
+        )
+        self.missing_bytes = np.full(2 * LANES, 0 if is_int8 else 127, np.uint8)
         num_threads = options.threads or available_cores()
 
-        padded_head = -(-program.head_size // LANES) * LANES
-        head_stride = (program.head_size + padded_head) * LANES
-        # An odd number of heads to a block spreads a head's blocks over the sets of the CPU's cache.
-        block_stride = (program.num_layers * program.num_kv_heads | 1) * head_stride
+        cache_dtype = torch.int32 if in_integers else torch.float32
         self.cache = allocate(capacity.num_blocks * block_stride, cache_dtype).view(capacity.num_blocks, -1)
         self.history = allocate(capacity.num_blocks * LANES, torch.int32).view(capacity.num_blocks, -1)
         self.paged = [tensor.numpy() for tensor in (self.cache, self.history)]
         rotations = program.rotations(capacity.max_context)
         self.rotations = None if rotations is None else F.pad(rotations.flatten(), (0, LANES))
-        attention_floats = TILE_ROWS * (capacity.max_context + padded_head + 4 * LANES)
-        scratch_floats = -(-max(attention_floats, 3 * stride_of(program.logits)) // 1024) * 1024
+        attention_floats = 2 * TILE_ROWS * (capacity.max_context + program.head_size + 4 * LANES)  # scores, then shares
+        deepest = -(-max(weight.depth for weight in program.weights) // GROUP) * GROUP
+        private_at = max(deepest, TILE_ROWS * STRIP)  # past a normed row, or a tile's sums
+        product_floats = private_at + FEW_ROWS * deepest
+        scratch_floats = -(-max(attention_floats, product_floats, 3 * stride_of(program.logits)) // 1024) * 1024
         self.scratch = allocate(num_threads * scratch_floats, torch.float32)
         self.tiles = np.zeros(capacity.max_rows * program.num_heads + 1, np.int32)
         self.edits = np.zeros(capacity.max_samples, EDIT)
@@ -72,10 +82,14 @@ class CpuBackend:
             "num_heads": program.num_heads,
             "num_kv_heads": program.num_kv_heads,
             "head_size": program.head_size,
-            "key_size": program.head_size * LANES,
-            "head_stride": head_stride,
+            **layout,
+            "private_at": private_at,
+            "plane_size": self.lowering.weights.shape[1],
             "block_stride": block_stride,
             "rotations": 0 if self.rotations is None else self.rotations.data_ptr(),
+            "activation_norm": ACTIVATION_NORM // 2
+            if is_int8
+            else ACTIVATION_NORM,  # int8 groups may have twice the norm
             "history": self.history.data_ptr(),
             "scratch": self.scratch.data_ptr(),
             "scratch_stride": 4 * scratch_floats,
@@ -97,6 +111,12 @@ class CpuBackend:
                 blocks[target] = blocks[source]
         step, count = self.step, len(batch.sample_rows)
         step["num_rows"], step["num_sequences"], step["num_samples"] = len(batch.tokens), len(batch.starts) - 1, count
+        planes = self.lowering.weights
+        is_fine = len(planes) == 2 and not batch.is_rough
+        step["low_bytes"], step["low_pace"] = (
+            planes[-1].data_ptr() if is_fine else self.missing_bytes.ctypes.data,
+            is_fine,
+        )
         split = self.lowering.num_encoder_ops
         step["first_op"], step["last_op"] = (0, split) if batch.encodes else (split, len(self.lowering.table))
         step["input_lengths"] = 0 if batch.input_lengths is None else batch.input_lengths.ctypes.data

@@ -15,6 +15,7 @@ from redpoll.model.backends.cpu.simd import (
     low_bits_as_exponent,
     maximum,
     minimum,
+    prefetch,
     splat,
     store,
     total,
@@ -60,6 +61,19 @@ def activate(x: Vector, activation: int) -> Vector:
 @inlined
 def first_lanes(x: Vector, count: int) -> Vector:
     return x if count >= LANES else where(lane_numbers() < count, x, 0.0)
+
+
+@inlined
+def lanes_between(x: Vector, first: int, last: int, other: float) -> Vector:
+    if first <= 0 and last >= LANES:
+        return x
+    return where(lane_numbers() < first, other, where(lane_numbers() < last, x, other))
+
+
+@inlined
+def prefetch_vector(x: Pointer) -> None:
+    for at in range(0, LANES, 16):
+        prefetch(x + at)
 
 
 @inlined

@@ -4,13 +4,15 @@ Weights are packed in strips of two panels. A gated product pairs a gate's panel
 it multiplies, so a task, which is one strip for one block of rows, finishes its outputs alone.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
-from redpoll.model.backends.cpu import quantized, tiles
+from redpoll.model.backends.cpu import integers, tiles
 from redpoll.model.backends.cpu.functions import activate, first_lanes
 from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, by_element, floats, ints, lane_of, load, store
+from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, by_precision, floats, ints, load, store
 from redpoll.model.backends.cpu.tables import Record
 
 STRIP = 2 * LANES
@@ -25,16 +27,12 @@ def in_strips(weight: torch.Tensor, gated: bool) -> torch.Tensor:
     return halves.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 1)
 
 
-def pack(weight: torch.Tensor, gated: bool, out: torch.Tensor) -> None:
+def pack(weight: torch.Tensor, gated: bool, planes: torch.Tensor) -> None:
     panels = in_strips(weight, gated)
-    if out.dtype == torch.int8:
-        quantized.pack_panels(panels, out)
-        return
-    if weight.dtype == torch.bfloat16:  # in the order that simd.load expects
-        panels = panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1)
+    if planes.dtype == torch.int8:
+        integers.pack_panels(panels, planes)
     else:
-        panels = panels.transpose(1, 2)
-    out.view(panels.shape).copy_(panels)
+        planes.view(panels.mT.shape).copy_(panels.mT)
 
 
 @inlined
@@ -48,49 +46,47 @@ def count_blocks(op: Record, rows: int) -> int:
 
 
 @inlined
-def multiply_strip(
-    rows: int, x: Pointer, op: Record, panels: Pointer, sums: Pointer, ahead: Pointer, pace: int
-) -> None:
-    if rows <= tiles.FEW_ROWS:
-        tiles.multiply_two(rows, (x, op.x_stride, panels, op.depth, sums, ahead))
-        return
-    for side in range(2):
-        panel, y, later = panels + side * LANES * op.depth, sums + side * LANES, ahead + side * pace * op.depth
-        tiles.multiply(rows, (x, op.x_stride, panel, op.depth, y, STRIP, later, pace))
+def multiply_floats(rows: int, arguments: tuple[Any, ...]) -> None:
+    x, stride, _, weights, panel, depth, y, ahead, pace = arguments
+    tiles.multiply(rows, (x, stride, weights + panel, depth, y, STRIP, ahead, pace))
 
 
 @inlined
-def multiply_int8(rows: int, x: Pointer, op: Record, panels: Pointer, sums: Pointer, ahead: Pointer, pace: int) -> None:
-    for side in range(2):
-        panel, y, later = panels + side * LANES * op.depth, sums + side * LANES, ahead + side * pace * op.depth
-        quantized.multiply(rows, (x, op.x_stride, panel, op.depth, y, STRIP, later, pace))
-
-
-@inlined
-def read_column(panel: Pointer, lane: int, count: int, y: Pointer) -> None:
+def read_floats(step: Record, weights: Pointer, panel: int, lane: int, count: int, y: Pointer) -> None:
     for k in range(count):
-        y[k] = panel[k * LANES + lane_of(panel, lane)]
+        y[k] = weights[panel + k * LANES + lane]
 
 
-multiply_any, read_any_column = (
-    by_element(multiply_strip, multiply_int8),
-    by_element(read_column, quantized.read_column),
-)
+multiply = by_precision(multiply_floats, integers.multiply)
+read_column = by_precision(read_floats, integers.read_column)
 
 
 @kernel
-def linear(op: Record, weights: Pointer, rows: int, task: int, ahead: Pointer, sums: Pointer) -> None:
-    """Run one task, and prefetch the strip at `ahead` at an even pace meanwhile."""
+def linear(
+    op: Record, step: Record, weights: Pointer, rows: int, task: int, x: Pointer, stride: int, ahead: int, sums: Pointer
+) -> None:
+    """Run one task, and prefetch the strip at offset `ahead` at an even pace meanwhile."""
     block, strip = divmod(task, count_strips(op.width, op.gated))
-    panels = weights + (op.weight + strip * STRIP * op.depth)
     count, blocks = -(-rows // TILE_ROWS), count_blocks(op, rows)
     first, last = count * block // blocks, count * (block + 1) // blocks
     start = ints(op.routes)[0] if op.routes else 0
     pace = -(-LANES // max(last - first, 1))
     for tile in range(first, last):
         row = start + rows * tile // count
-        height, later = start + rows * (tile + 1) // count - row, ahead + (tile - first) * 2 * pace * op.depth
-        multiply_any(weights, (height, floats(op.x) + row * op.x_stride, op, panels, sums, later, pace))
+        height = start + rows * (tile + 1) // count - row
+        for side in range(2):
+            panel, turn = op.weight + (2 * strip + side) * LANES * op.depth, tile - first
+            if step.low_pace:  # a plane at a time, because one stream is read faster than two
+                later, speed = weights + (side * step.plane_size + ahead + 2 * turn * pace * op.depth), 2 * pace
+            else:
+                later, speed = weights + (ahead + (2 * turn + side) * pace * op.depth), pace
+            multiply(
+                weights,
+                (
+                    height,
+                    (x + row * op.x_stride, stride, step, weights, panel, op.depth, sums + side * LANES, later, speed),
+                ),
+            )
         finish(op, sums, row, height, strip)
 
 
@@ -116,7 +112,7 @@ def embed(op: Record, step: Record, weights: Pointer, row: int) -> None:
     block = ints(step.blocks)[ints(step.tables)[row] + position // LANES]
     ints(step.history)[block * LANES + position % LANES] = token
     y = floats(op.y) + row * op.y_stride
-    read_any_column(weights, (weights + (op.weight + token // LANES * LANES * op.depth), token % LANES, op.width, y))
+    read_column(weights, (step, weights, op.weight + token // LANES * LANES * op.depth, token % LANES, op.width, y))
     if op.positions:
         for at in range(0, op.width, LANES):
             store(

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from redpoll.model.backends.cpu.integers import GROUP, RECORD, stored_depth
 from redpoll.model.backends.cpu.linear import STRIP, count_strips, in_strips, pack
 from redpoll.model.backends.cpu.memory import allocate
-from redpoll.model.backends.cpu.quantized import stored_depth
 from redpoll.model.backends.cpu.simd import LANES
 from redpoll.model.backends.cpu.tables import OP, Kind
 from redpoll.model.batch import Capacity
@@ -23,7 +23,7 @@ def stride_of(value: Value) -> int:
 
 class Lowering:
     def __init__(self, program: Program, capacity: Capacity, dtype: torch.dtype) -> None:
-        self.capacity, self.is_quantized = capacity, dtype == torch.int8
+        self.capacity, self.is_quantized = capacity, dtype != torch.float32
         self.owners = program.assign_buffers()
         self.buffers: dict[object, torch.Tensor] = {}
         self.vectors: dict[torch.Tensor, torch.Tensor] = {}  # the table holds only addresses
@@ -51,13 +51,10 @@ class Lowering:
             for weight in program.weights
         }
         self.offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        self.weights = allocate(sum(sizes.values()), dtype)
+        planes, element = (dtype.itemsize, torch.int8) if self.is_quantized else (1, dtype)
+        self.weights = allocate(planes * sum(sizes.values()), element).view(planes, -1)
         for weight, size in sizes.items():
-            pack(
-                weight.read() if self.is_quantized else weight.read_as(dtype),
-                weight in gated,
-                self.weights[self.offsets[weight] :][:size],
-            )
+            pack(weight.read(), weight in gated, self.weights[:, self.offsets[weight] :][:, :size])
 
     def _depth(self, weight: Weight) -> int:
         return stored_depth(weight.depth) if self.is_quantized else weight.depth
@@ -93,22 +90,18 @@ class Lowering:
         self._emit(Kind.ROUTE, op.scores, scores, op.scores, routes=routes, renormalized=op.renormalized, **picks)
         x = self._emit_into("dispatched", Kind.DISPATCH, wide, self._buffer(op.x), top_k, **picks)
         for weights, source, out, gated in [(op.ups, wide, inner, True), (op.downs, inner, wide, False)]:
-            if self.is_quantized:
-                x = self._emit_into("expert input", Kind.QUANTIZE, source, x, top_k)
+            x, strides = self._operand("expert input", source, x, None, top_k)
             y, bias = self._buffer(out, f"expert output {gated}", top_k), self._vector(torch.zeros(2 * stride_of(out)))
             shared = {"y": y, "bias": bias, "gated": gated, "activation": op.activation if gated else 0}
             for expert, weight in enumerate(weights):
                 place = {"weight": self.offsets[weight], "depth": self._depth(weight), "routes": routes + 4 * expert}
-                self._emit(Kind.LINEAR, out, x, source, **shared, **place)
+                self._emit(Kind.LINEAR, out, x, source, **shared, **place, **strides)
             x = y
         self._emit(Kind.COMBINE, op.out, x, wide, residual=self._buffer(op.residual), **picks)
 
     def _lower_linear(self, op: Linear) -> None:
-        x = self._input(op.x, op.out, "x")
-        if op.norm:
-            x = self._emit_into("normed", Kind.NORM, Value(op.x.width, op.out.selected), x, 1, **self._norm(op.norm))
-        if self.is_quantized:
-            x = self._emit_into("quantized", Kind.QUANTIZE, Value(op.x.width, op.out.selected), x)
+        x, residual = self._input(op.x, op.out, "x"), self._input(op.residual, op.out, "residual") if op.residual else 0
+        x, strides = self._operand("operand", Value(op.x.width, op.out.selected), x, op.norm)
         bias = torch.zeros(op.weight.width) if op.bias is None else op.bias
         self._emit(
             Kind.LINEAR,
@@ -120,8 +113,22 @@ class Lowering:
             bias=self._vector(in_strips(bias[:, None], op.gated).flatten()),
             activation=op.activation,
             gated=op.gated,
-            residual=self._input(op.residual, op.out, "residual") if op.residual else 0,
+            residual=residual,
+            **strides,
         )
+
+    def _operand(
+        self, role: str, value: Value, x: int, norm: Norm | None, copies: int = 0
+    ) -> tuple[int, dict[str, int]]:
+        """Prepare the input of the product that is emitted next, or of several experts' if there are `copies`."""
+        if not self.is_quantized:
+            y = self._emit_into(role, Kind.NORM, value, x, 1, **self._norm(norm)) if norm else x
+            return y, {"input_stride": stride_of(value)}
+        shared, copies = {"may_be_private": not copies}, copies or 1
+        y = self._buffer(Value(-(-value.width // GROUP) * RECORD), role, copies)
+        stride = copies * self.capacity.max_rows * RECORD
+        self._emit(Kind.QUANTIZE, value, x, value, y=y, y_stride=stride, copies=copies, **shared, **self._norm(norm))
+        return y, {"x_stride": RECORD, "input_stride": stride, **shared}
 
     def _input(self, value: Value, out: Value, role: str) -> int:
         """The address of an input with the same rows as `out`."""

@@ -5,7 +5,7 @@ operators, with a scalar on either side. Nothing here lets the compiler reorder 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from llvmlite import binding, ir
@@ -22,16 +22,8 @@ TILE_ROWS = 12 if "+avx512f" in _features else 6  # as many vectors as leave a f
 
 Vector = Any
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-ELEMENTS = {
-    "float32": F32,
-    "float16": ir.HalfType(),
-    "bfloat16": I16,
-    "int8": I8,
-    "int16": I16,
-    "int32": I32,
-    "int64": I64,
-}
+FLOATS, INTS, SHORTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
+ELEMENTS = {"float32": F32, "float16": ir.HalfType(), "int8": I8, "int16": I16, "int32": I32, "int64": I64}
 
 
 class VectorType(types.Type):
@@ -112,7 +104,7 @@ def _splat(b: Any, scalar: Any) -> Any:
     return b.shuffle_vector(lane, lane, INTS(None))
 
 
-def _pick(b: Any, first: Any, second: Any, lanes: range) -> Any:
+def _pick(b: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     return b.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
@@ -144,17 +136,17 @@ def _pointer_to(element: str) -> Any:
 
 
 floats, ints, longs = _pointer_to("float32"), _pointer_to("int32"), _pointer_to("int64")
-as_halves, as_shorts = _pointer_to("float16"), _pointer_to("int16")
+as_halves, as_shorts, as_bytes = _pointer_to("float16"), _pointer_to("int16"), _pointer_to("int8")
 
 
-def by_element(usual: Any, if_int8: Any) -> Any:
-    """Make `function(pointer, arguments)`, which calls one of two kernels. Only that one is compiled."""
+def by_precision(in_floats: Any, in_integers: Any) -> Any:
+    """Make `function(pointer, arguments)`, which calls the kernel that suits the pointer. Only that one is compiled."""
 
     def function(pointer: Pointer, arguments: tuple[Any, ...]) -> None:
         raise NotImplementedError
 
     def choose(pointer: PointerType) -> Any:
-        chosen = if_int8 if pointer.element == "int8" else usual
+        chosen = in_floats if pointer.element == "float32" else in_integers
         return lambda pointer, arguments: chosen(*arguments)
 
     overload(function, jit_options={"_nrt": False, "forceinline": True})(lambda pointer, arguments: choose(pointer))
@@ -182,8 +174,6 @@ def _advance(pointer: PointerType, count: Any) -> Any:
 def _read(pointer: PointerType, index: Any) -> Any:
     def emit(b: Any, start: Any, index: Any) -> Any:
         value = b.load(b.gep(start, [index], inbounds=True))
-        if pointer.element == "bfloat16":
-            return b.bitcast(b.shl(b.zext(value, I32), I32(16)), F32)
         return b.fpext(value, F32) if _is_float(pointer) else b.sext(value, I64)
 
     return _typed(types.float32 if _is_float(pointer) else types.int64, [pointer, types.int64], emit)
@@ -212,27 +202,12 @@ def prefetch(_: Any, pointer: Any) -> Any:
     return _typed(types.void, [pointer], emit)
 
 
-@intrinsic
-def lane_of(_: Any, pointer: Any, lane: Any) -> Any:
-    """Where `load` finds a lane. bfloat16 lanes are stored in pairs (j, j + LANES / 2)."""
-
-    def emit(b: Any, _: Any, lane: Any) -> Any:
-        half = I64(LANES // 2)
-        return b.add(b.shl(b.urem(lane, half), I64(1)), b.udiv(lane, half)) if pointer.element == "bfloat16" else lane
-
-    return _typed(types.int64, [pointer, types.int64], emit)
-
-
 # Vectors
 
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
     def emit(b: Any, address: Any) -> Any:
-        if pointer.element == "bfloat16":  # a shift and a mask widen the pairs, with no shuffle
-            half = ir.VectorType(I32, LANES // 2)
-            pairs = b.load(b.bitcast(address, half.as_pointer()), align=2)
-            return b.bitcast(_pick(b, b.shl(pairs, half(16)), b.and_(pairs, half(-65536)), range(LANES)), FLOATS)
         values = b.load(b.bitcast(address, ir.VectorType(ELEMENTS[pointer.element], LANES).as_pointer()), align=2)
         return b.sitofp(values, FLOATS) if pointer.element == "int32" else b.fpext(values, FLOATS)
 
@@ -336,10 +311,14 @@ total, largest = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
 # Tiles: tuples of vectors, one a row, that stay in registers
 
 
-@intrinsic(prefer_literal=True)
+def _row(b: Any, start: Any, stride: Any, row: int) -> Any:
+    return b.gep(start, [b.mul(stride, I64(row))], inbounds=True)
+
+
+@intrinsic
 def zeros(_: Any, rows: Any) -> Any:
-    count = rows.literal_value
-    return _typed(types.UniTuple(VECTOR, count), [rows], lambda b, _: ir.ArrayType(FLOATS, count)(None))
+    """A tile as long as the tuple `rows`."""
+    return _typed(types.UniTuple(VECTOR, rows.count), [rows], lambda b, _: ir.ArrayType(FLOATS, rows.count)(None))
 
 
 @intrinsic
@@ -348,7 +327,7 @@ def accumulate(_: Any, tile: Any, x: Any, stride: Any, vector: Any) -> Any:
 
     def emit(b: Any, sums: Any, x: Any, stride: Any, vector: Any) -> Any:
         for row in range(tile.count):
-            factor = _splat(b, b.load(b.gep(x, [b.mul(stride, I64(row))], inbounds=True)))
+            factor = _splat(b, b.load(_row(b, x, stride, row)))
             sums = b.insert_value(sums, _fma(b, factor, vector, b.extract_value(sums, row)), row)
         return sums
 
@@ -359,52 +338,82 @@ def accumulate(_: Any, tile: Any, x: Any, stride: Any, vector: Any) -> Any:
 def store_tile(_: Any, y: Any, stride: Any, tile: Any) -> Any:
     def emit(b: Any, y: Any, stride: Any, sums: Any) -> None:
         for row in range(tile.count):
-            address = b.bitcast(b.gep(y, [b.mul(stride, I64(row))], inbounds=True), FLOATS.as_pointer())
+            address = b.bitcast(_row(b, y, stride, row), FLOATS.as_pointer())
             b.store(b.extract_value(sums, row), address, align=4)
 
     return _typed(types.void, [y, types.int64, tile], emit)
 
 
-def _sum_pairs(b: Any, x: Any, y: Any) -> Any:
-    """Multiply two vectors of 2 * LANES int16s, and add neighbours. With VNNI, LLVM fuses the next add in too."""
+@intrinsic
+def load_tile(_: Any, like: Any, y: Any, stride: Any) -> Any:
+    def emit(b: Any, sums: Any, y: Any, stride: Any) -> Any:
+        for row in range(like.count):
+            sums = b.insert_value(sums, b.load(b.bitcast(_row(b, y, stride, row), FLOATS.as_pointer()), align=4), row)
+        return sums
+
+    return _typed(like, [like, y, types.int64], emit)
+
+
+# Integers, held in a float's bits: a lane is a pair of int16s, or the int32 sum of such pairs' products
+
+
+@intrinsic
+def join_bytes(_: Any, high: Any, low: Any) -> Any:
+    """Pairs of 15 bits, from two runs of 2 * LANES bytes. Their order is what x86 unpacks in one instruction."""
+
+    def emit(b: Any, *addresses: Any) -> Any:
+        kind = ir.VectorType(I8, 2 * LANES).as_pointer()
+        high, low = (b.load(b.bitcast(address, kind), align=1) for address in addresses)
+        words = _pick(b, low, high, [byte_of(word) + run for word in range(2 * LANES) for run in (0, 2 * LANES)])
+        return b.bitcast(b.ashr(b.bitcast(words, SHORTS), SHORTS(1)), FLOATS)
+
+    return _typed(VECTOR, [high, low], emit)
+
+
+def byte_of(word: int) -> int:
+    """Where `join_bytes` finds one of the 2 * LANES int16s in each run."""
+    return word % LANES // 8 * 16 + word // LANES * 8 + word % 8
+
+
+def _add_pairs(b: Any, sums: Any, x: Any, y: Any) -> Any:
+    """With VNNI, LLVM fuses the multiplication and the add."""
     name = "llvm.x86.avx512.pmaddw.d.512" if "+avx512bw" in _features else "llvm.x86.avx2.pmadd.wd"
     if "+avx2" in _features and (LANES == 32) == ("+avx512bw" in _features):
         halves = [range(LANES), range(LANES, 2 * LANES)]
         kind = ir.VectorType(I32, LANES // 2)
         low, high = (_call(b, name, kind, _pick(b, x, x, half), _pick(b, y, y, half)) for half in halves)
-        return _pick(b, low, high, range(LANES))
-    products = b.mul(*(b.sext(each, ir.VectorType(I32, 2 * LANES)) for each in (x, y)))
-    return b.add(*(_pick(b, products, products, range(first, 2 * LANES, 2)) for first in (0, 1)))
+        return b.add(sums, _pick(b, low, high, range(LANES)))
+    for members in range(0, 2 * LANES, 2), range(1, 2 * LANES, 2):
+        sums = b.add(sums, b.mul(*(b.sext(_pick(b, each, each, members), INTS) for each in (x, y))))
+    return sums
 
 
 @intrinsic
-def accumulate_pairs(_: Any, tile: Any, x: Any, stride: Any, weights: Any) -> Any:
-    """As `accumulate`, for a pair of int16s in each float of x and LANES pairs of int8s. The tile holds int32 bits."""
+def accumulate_pairs(_: Any, tile: Any, x: Any, stride: Any, pairs: Any) -> Any:
+    """As `accumulate`, for integers."""
 
-    def emit(b: Any, sums: Any, x: Any, stride: Any, weights: Any) -> Any:
-        shorts = ir.VectorType(I16, 2 * LANES)
-        pairs = b.sext(b.load(b.bitcast(weights, ir.VectorType(I8, 2 * LANES).as_pointer()), align=1), shorts)
+    def emit(b: Any, sums: Any, x: Any, stride: Any, pairs: Any) -> Any:
         for row in range(tile.count):
-            pair = b.load(b.bitcast(b.gep(x, [b.mul(stride, I64(row))], inbounds=True), I32.as_pointer()))
-            products = _sum_pairs(b, b.bitcast(_splat(b, pair), shorts), pairs)
-            added = b.add(b.bitcast(b.extract_value(sums, row), INTS), products)
+            factors = b.bitcast(_splat(b, b.load(b.bitcast(_row(b, x, stride, row), I32.as_pointer()))), SHORTS)
+            added = _add_pairs(b, b.bitcast(b.extract_value(sums, row), INTS), factors, b.bitcast(pairs, SHORTS))
             sums = b.insert_value(sums, b.bitcast(added, FLOATS), row)
         return sums
 
-    return _typed(tile, [tile, x, types.int64, weights], emit)
+    return _typed(tile, [tile, x, types.int64, VECTOR], emit)
 
 
 @intrinsic
-def add_scaled_tile(_: Any, y: Any, stride: Any, tile: Any, scales: Any) -> Any:
-    """y[row] += tile[row] * scales, for a tile of int32s."""
+def add_scaled(_: Any, tile: Any, integers: Any, x: Any, stride: Any, scales: Any) -> Any:
+    """tile[row] + integers[row] * scales * x[row * stride], for each row."""
 
-    def emit(b: Any, y: Any, stride: Any, sums: Any, scales: Any) -> None:
+    def emit(b: Any, sums: Any, integers: Any, x: Any, stride: Any, scales: Any) -> Any:
         for row in range(tile.count):
-            address = b.bitcast(b.gep(y, [b.mul(stride, I64(row))], inbounds=True), FLOATS.as_pointer())
-            values = b.sitofp(b.bitcast(b.extract_value(sums, row), INTS), FLOATS)
-            b.store(_fma(b, values, scales, b.load(address, align=4)), address, align=4)
+            values = b.fmul(b.sitofp(b.bitcast(b.extract_value(integers, row), INTS), FLOATS), scales)
+            factor = _splat(b, b.load(_row(b, x, stride, row)))
+            sums = b.insert_value(sums, _fma(b, values, factor, b.extract_value(sums, row)), row)
+        return sums
 
-    return _typed(types.void, [y, types.int64, tile, VECTOR], emit)
+    return _typed(tile, [tile, tile, x, types.int64, *_operands(scales)], emit)
 
 
 # Threads

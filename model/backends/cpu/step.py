@@ -6,9 +6,9 @@ from redpoll.model.backends.cpu import threads
 from redpoll.model.backends.cpu.attention import attend, plan_tiles, rotate_and_store
 from redpoll.model.backends.cpu.experts import combine, dispatch, route
 from redpoll.model.backends.cpu.functions import average, copy, normalize
+from redpoll.model.backends.cpu.integers import FEW_ROWS, RECORD, quantize_row
 from redpoll.model.backends.cpu.jit import entry_point, inlined, merged
 from redpoll.model.backends.cpu.linear import STRIP, count_blocks, count_strips, embed, linear
-from redpoll.model.backends.cpu.quantized import quantize_row
 from redpoll.model.backends.cpu.sampling import sample
 from redpoll.model.backends.cpu.simd import Pointer, floats, ints, longs
 from redpoll.model.backends.cpu.tables import Kind, Record
@@ -45,9 +45,17 @@ def count_rows(op: Record, step: Record) -> int:
 
 
 @inlined
+def is_private(op: Record, rows: int) -> bool:
+    """Whether each thread quantizes a product's input for itself."""
+    return op.may_be_private and rows <= FEW_ROWS
+
+
+@inlined
 def count_tasks(op: Record, step: Record, rows: int) -> int:
     if op.kind == Kind.LINEAR.value:
         return count_strips(op.width, op.gated) * count_blocks(op, rows)
+    if op.kind == Kind.QUANTIZE.value and is_private(op, rows):
+        return 0
     if op.kind == Kind.ROUTE.value:
         return 1
     if op.kind == Kind.STORE.value:
@@ -85,7 +93,12 @@ def share_op(
                     coming = ops[op.next_linear]
                     strip = count_tasks(coming, step, rows) * thread // team
                 ahead = coming.weight + strip % count_strips(coming.width, coming.gated) * STRIP * coming.depth
-                linear(op, weights, rows, task - base, weights + ahead, floats(scratch))
+                x, stride = floats(op.x), op.input_stride
+                if is_private(op, rows):
+                    x, stride = floats(scratch) + step.private_at, FEW_ROWS * RECORD
+                    for row in range(0 if done else rows):
+                        quantize_row(ops[index - 1], step, row, x, stride, floats(scratch))
+                linear(op, step, weights, rows, task - base, x, stride, ahead, floats(scratch))
             else:
                 run_task(op, step, weights, cache, task - base, scratch)
             done += 1
@@ -103,7 +116,7 @@ def run_task(op: Record, step: Record, weights: Pointer, cache: Pointer, task: i
         x, y = floats(op.x) + task * op.x_stride, floats(op.y) + task * op.y_stride
         normalize(x, y, op.width, floats(op.scale), op.shift != 0, floats(op.shift), op.epsilon)
     elif op.kind == Kind.QUANTIZE.value:
-        quantize_row(floats(op.x) + task * op.x_stride, floats(op.y) + task * op.y_stride, op.width, op.y_stride)
+        quantize_row(op, step, task, floats(op.y), op.y_stride, floats(scratch))
     elif op.kind == Kind.STORE.value:
         rotate_and_store(op, step, cache, task % step.num_rows, task // step.num_rows, floats(scratch))
     elif op.kind == Kind.ATTEND.value:

@@ -31,7 +31,7 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 # One op. `weight` is an offset into the packed weights, and `depth` is as stored there; rows are `stride` floats apart.
 # An op has `copies` rows for each of the step's, unless it is one expert's product, whose rows `routes` bounds.
 OP = _record(
-    "kind selected x x_stride y y_stride width depth"
+    "kind selected x x_stride y y_stride input_stride may_be_private width depth"
     " weight positions next_linear bias activation gated residual"
     " scale shift key_scale layer window over_input mean"
     " copies routes picks top_k renormalized",
@@ -40,8 +40,10 @@ OP = _record(
 
 # What stays the same in every step, where the Result goes, and the step's Batch.
 STEP = _record(
-    "num_heads num_kv_heads head_size key_size block_stride head_stride rotations history scratch scratch_stride"
+    "num_heads num_kv_heads head_size values_at scales_at page_size block_stride rotations history"
+    " scratch scratch_stride private_at"
     " sampled logprobs top_tokens top_logprobs edits tiles num_tiles"
+    " plane_size low_bytes low_pace activation_norm"
     " first_op last_op input_lengths"
     " num_rows num_sequences num_samples tokens positions tables blocks starts sample_rows sampling targets"
 )
