@@ -86,7 +86,7 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
     start = ints(step.tiles)[tile]
     count = ints(step.tiles)[tile + 1] - start
     first, last = key_range(op, step, start // group)[0], key_range(op, step, (start + count - 1) // group)[1]
-    blocks, final = ints(step.blocks) + ints(step.tables)[start // group], (last - 1) // LANES
+    table, final = ints(step.tables)[start // group], (last - 1) // LANES
     own_pages, spacing = head_cache(step, cache, op.layer, head), step.block_stride
 
     query_stride = -(-size // LANES) * LANES
@@ -100,7 +100,10 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
         x = floats(op.x) + (row * op.x_stride + (head * group + member) * size)
         pages.prepare_query(cache, (x, queries + index * query_stride, size, query_stride))
     for index in range(first // LANES, final + 1):
-        page, ahead = own_pages + blocks[index] * spacing, own_pages + blocks[min(index + 1, final)] * spacing
+        page, ahead = (
+            own_pages + ints(step.blocks)[table + index] * spacing,
+            own_pages + pages.block_ahead(step, table + index) * spacing,
+        )
         pages.score(cache, (count, (step, queries, query_stride, page, scores + index * LANES, stride, ahead)))
     for index in range(count):
         row, member = divmod(start + index, group)
@@ -111,9 +114,9 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
                 store(own + at, load(own + at) + load(bias + at))
         begin, end = key_range(op, step, row)
         sums[index] = soften(own, first, last, begin, end, op.score_scale)
-    shares = pages.prepare_shares(cache, (step, own_pages, blocks, count, scores, stride, first, last))
+    shares = pages.prepare_shares(cache, (step, own_pages, table, count, scores, stride, first, last))
     for at in range(0, size, LANES):
-        pages.mix(cache, (count, (step, shares, stride, own_pages, blocks, first, last, at, mixed)))
+        pages.mix(cache, (count, (step, shares, stride, own_pages, table, first, last, at, mixed)))
         for index in range(count):
             row, member = divmod(start + index, group)
             y = floats(op.y) + (row * op.y_stride + (head * group + member) * size + at)

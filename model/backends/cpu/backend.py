@@ -30,6 +30,15 @@ def pointer_to(tensor: torch.Tensor) -> Pointer:
     return Pointer(tensor.data_ptr(), str(tensor.dtype).removeprefix("torch."))
 
 
+def plan_scratch(program: Program, context: int) -> tuple[int, int]:
+    """Where a thread's own copy of a product's input starts, and how many floats the thread needs for any op."""
+    deepest = -(-max(weight.depth for weight in program.weights) // GROUP) * GROUP
+    private_at = max(deepest, TILE_ROWS * STRIP)  # past a normed row, or a tile's sums
+    for_attention = 2 * TILE_ROWS * (context + program.head_size + 2 * GROUP)  # scores, then their int16s
+    most = max(private_at + FEW_ROWS * deepest, for_attention, 3 * stride_of(program.logits))
+    return private_at, -(-most // 1024) * 1024
+
+
 class CpuBackend:
     overlaps = False
 
@@ -52,10 +61,13 @@ class CpuBackend:
             cache_share=0.25,
         )
         self.capacity = replace(capacity, has_rough_steps=in_integers and not is_int8)
-        self.lowering = Lowering(
-            program, capacity, torch.int8 if is_int8 else torch.int16 if in_integers else torch.float32
-        )
-        self.missing_bytes = np.full(2 * LANES, 0 if is_int8 else 127, np.uint8)
+        weight_dtype = torch.int8 if is_int8 else torch.int16 if in_integers else torch.float32
+        self.lowering = Lowering(program, capacity, weight_dtype)
+        # Where a step finds the weights' low bytes, and whether it moves on through them. A rough one takes their mean.
+        self.stand_ins = np.full(2 * LANES, 0 if is_int8 else 127, np.uint8)
+        self.rough_bytes = self.real_bytes = self.stand_ins.ctypes.data, False
+        if self.capacity.has_rough_steps:
+            self.real_bytes = self.lowering.weights[1].data_ptr(), True
         num_threads = options.threads or available_cores()
 
         cache_dtype = torch.int32 if in_integers else torch.float32
@@ -64,11 +76,7 @@ class CpuBackend:
         self.paged = [tensor.numpy() for tensor in (self.cache, self.history)]
         rotations = program.rotations(capacity.max_context)
         self.rotations = None if rotations is None else F.pad(rotations.flatten(), (0, LANES))
-        attention_floats = 2 * TILE_ROWS * (capacity.max_context + program.head_size + 4 * LANES)  # scores, then shares
-        deepest = -(-max(weight.depth for weight in program.weights) // GROUP) * GROUP
-        private_at = max(deepest, TILE_ROWS * STRIP)  # past a normed row, or a tile's sums
-        product_floats = private_at + FEW_ROWS * deepest
-        scratch_floats = -(-max(attention_floats, product_floats, 3 * stride_of(program.logits)) // 1024) * 1024
+        private_at, scratch_floats = plan_scratch(program, capacity.max_context)
         self.scratch = allocate(num_threads * scratch_floats, torch.float32)
         self.tiles = np.zeros(capacity.max_rows * program.num_heads + 1, np.int32)
         self.edits = np.zeros(capacity.max_samples, EDIT)
@@ -87,9 +95,7 @@ class CpuBackend:
             "plane_size": self.lowering.weights.shape[1],
             "block_stride": block_stride,
             "rotations": 0 if self.rotations is None else self.rotations.data_ptr(),
-            "activation_norm": ACTIVATION_NORM // 2
-            if is_int8
-            else ACTIVATION_NORM,  # int8 groups may have twice the norm
+            "activation_norm": ACTIVATION_NORM >> is_int8,  # a group of int8 weights may have twice the usual norm
             "history": self.history.data_ptr(),
             "scratch": self.scratch.data_ptr(),
             "scratch_stride": 4 * scratch_floats,
@@ -111,12 +117,8 @@ class CpuBackend:
                 blocks[target] = blocks[source]
         step, count = self.step, len(batch.sample_rows)
         step["num_rows"], step["num_sequences"], step["num_samples"] = len(batch.tokens), len(batch.starts) - 1, count
-        planes = self.lowering.weights
-        is_fine = len(planes) == 2 and not batch.is_rough
-        step["low_bytes"], step["low_pace"] = (
-            planes[-1].data_ptr() if is_fine else self.missing_bytes.ctypes.data,
-            is_fine,
-        )
+        step["num_blocks"] = len(batch.blocks)
+        step["low_bytes"], step["low_pace"] = self.rough_bytes if batch.is_rough else self.real_bytes
         split = self.lowering.num_encoder_ops
         step["first_op"], step["last_op"] = (0, split) if batch.encodes else (split, len(self.lowering.table))
         step["input_lengths"] = 0 if batch.input_lengths is None else batch.input_lengths.ctypes.data

@@ -7,6 +7,7 @@ import numpy as np
 from redpoll.model.backends.cpu.jit import inlined, kernel
 from redpoll.model.backends.cpu.simd import (
     LANES,
+    LINE,
     Pointer,
     Vector,
     fma,
@@ -72,7 +73,7 @@ def lanes_between(x: Vector, first: int, last: int, other: float) -> Vector:
 
 @inlined
 def prefetch_vector(x: Pointer) -> None:
-    for at in range(0, LANES, 16):
+    for at in range(0, LANES, LINE):
         prefetch(x + at)
 
 

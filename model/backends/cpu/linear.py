@@ -12,7 +12,19 @@ import torch.nn.functional as F
 from redpoll.model.backends.cpu import integers, tiles
 from redpoll.model.backends.cpu.functions import activate, first_lanes
 from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, by_precision, floats, ints, load, store
+from redpoll.model.backends.cpu.simd import (
+    LANES,
+    LINE,
+    TILE_ROWS,
+    Pointer,
+    by_precision,
+    floats,
+    ints,
+    load,
+    prefetch,
+    prefetch_to_write,
+    store,
+)
 from redpoll.model.backends.cpu.tables import Record
 
 STRIP = 2 * LANES
@@ -70,24 +82,29 @@ def linear(
     count, blocks = -(-rows // TILE_ROWS), count_blocks(op, rows)
     first, last = count * block // blocks, count * (block + 1) // blocks
     start = ints(op.routes)[0] if op.routes else 0
-    pace = -(-LANES // max(last - first, 1))
+    planes = 1 + step.low_pace  # they are prefetched by turns, because one stream is read faster than two
+    pace = planes * -(-LANES // max(last - first, 1))
     for tile in range(first, last):
         row = start + rows * tile // count
-        height = start + rows * (tile + 1) // count - row
+        height, inputs = start + rows * (tile + 1) // count - row, x + row * op.x_stride
+        prefetch_outputs(op, row, height, strip)
         for side in range(2):
-            panel, turn = op.weight + (2 * strip + side) * LANES * op.depth, tile - first
-            if step.low_pace:  # a plane at a time, because one stream is read faster than two
-                later, speed = weights + (side * step.plane_size + ahead + 2 * turn * pace * op.depth), 2 * pace
-            else:
-                later, speed = weights + (ahead + (2 * turn + side) * pace * op.depth), pace
-            multiply(
-                weights,
-                (
-                    height,
-                    (x + row * op.x_stride, stride, step, weights, panel, op.depth, sums + side * LANES, later, speed),
-                ),
-            )
+            turn, plane = (tile - first, side) if planes == 2 else (2 * (tile - first) + side, 0)
+            later = weights + (plane * step.plane_size + ahead + turn * pace * op.depth)
+            panel, y = op.weight + (2 * strip + side) * LANES * op.depth, sums + side * LANES
+            multiply(weights, (height, (inputs, stride, step, weights, panel, op.depth, y, later, pace)))
         finish(op, sums, row, height, strip)
+
+
+@inlined
+def prefetch_outputs(op: Record, first_row: int, rows: int, strip: int) -> None:
+    """Another core often holds these lines."""
+    width = LANES if op.gated else STRIP
+    for row in range(first_row, first_row + rows):
+        for at in range(row * op.y_stride + strip * width, row * op.y_stride + (strip + 1) * width, LINE):
+            prefetch_to_write(floats(op.y) + at)
+            if op.residual:
+                prefetch(floats(op.residual) + at)
 
 
 @kernel

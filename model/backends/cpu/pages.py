@@ -51,6 +51,12 @@ def page_layout(head_size: int, in_integers: bool) -> dict[str, int]:
 
 
 @inlined
+def block_ahead(step: Record, index: int) -> int:
+    """The block to prefetch. Past a sequence's last come those of the next, which is likely to be the next task."""
+    return ints(step.blocks)[min(index + 2, step.num_blocks - 1)]
+
+
+@inlined
 def put_floats(step: Record, page: Pointer, lane: int, key: Pointer, value: Pointer, spare: Pointer) -> None:
     for k in range(step.head_size):
         page[k * LANES + lane] = key[k]
@@ -111,21 +117,21 @@ def score_integers(
 
 @inlined
 def keep_shares(
-    step: Record, pages: Pointer, blocks: Pointer, rows: int, x: Pointer, stride: int, first: int, last: int
+    step: Record, pages: Pointer, table: int, rows: int, x: Pointer, stride: int, first: int, last: int
 ) -> Pointer:
     return x
 
 
 @kernel
 def quantize_shares(
-    step: Record, pages: Pointer, blocks: Pointer, rows: int, x: Pointer, stride: int, first: int, last: int
+    step: Record, pages: Pointer, table: int, rows: int, x: Pointer, stride: int, first: int, last: int
 ) -> Pointer:
     """Fold the values' scales into the softmax's shares, and write those after x as [group][row][RECORD]."""
     records = x + TILE_ROWS * stride
     for group in range(first // GROUP, (last - 1) // GROUP + 1):
         for at in range(group * GROUP, (group + 1) * GROUP, LANES):
             is_seen = first - LANES < at < last
-            page = floats(pages) + blocks[at // LANES if is_seen else first // LANES] * step.block_stride
+            page = floats(pages) + ints(step.blocks)[table + (at if is_seen else first) // LANES] * step.block_stride
             scales = lanes_between(load(page + (step.scales_at + LANES)), first - at, last - at, 0.0)
             for row in range(rows):
                 store(x + (row * stride + at), load(x + (row * stride + at)) * scales if is_seen else scales)
@@ -142,7 +148,7 @@ def mix_floats(
     x: Pointer,
     stride: int,
     pages: Pointer,
-    blocks: Pointer,
+    table: int,
     first: int,
     last: int,
     at: int,
@@ -152,8 +158,8 @@ def mix_floats(
     final, panels = (last - 1) // LANES, pages + (step.values_at + at * LANES)
     sums = zeros(rows)
     for index in range(first // LANES, final + 1):
-        panel, start = panels + blocks[index] * step.block_stride, index * LANES
-        ahead = panels + blocks[min(index + 2, final)] * step.block_stride
+        panel, start = panels + ints(step.blocks)[table + index] * step.block_stride, index * LANES
+        ahead = panels + block_ahead(step, table + index) * step.block_stride
         for k in range(max(first - start, 0), min(last - start, LANES)):
             prefetch_vector(ahead + k * LANES)
             sums = accumulate(sums, x + (start + k), stride, load(panel + k * LANES))
@@ -167,7 +173,7 @@ def mix_integers(
     x: Pointer,
     stride: int,
     pages: Pointer,
-    blocks: Pointer,
+    table: int,
     first: int,
     last: int,
     at: int,
@@ -179,8 +185,11 @@ def mix_integers(
     for group in range(first // GROUP, (last - 1) // GROUP + 1):
         sums, records = zeros(rows), x + group * TILE_ROWS * RECORD
         for index in range(max(group * GROUP, first) // LANES, min((group + 1) * GROUP // LANES, final + 1)):
-            panel, shares = panels + blocks[index] * step.block_stride, records + index * LANES % GROUP // 2
-            ahead = panels + blocks[min(index + 2, final)] * step.block_stride
+            panel, shares = (
+                panels + ints(step.blocks)[table + index] * step.block_stride,
+                records + index * LANES % GROUP // 2,
+            )
+            ahead = panels + block_ahead(step, table + index) * step.block_stride
             for pair in range(LANES // 2):
                 prefetch_vector(ahead + pair * LANES)
                 sums = accumulate_pairs(sums, shares + pair, RECORD, load(panel + pair * LANES))

@@ -18,6 +18,7 @@ _features = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 _X86 = binding.get_process_triple().startswith("x86")
 SUPPORTED = not _X86 or ("+fma" in _features and "+f16c" in _features)
 LANES = 32 if "+avx512f" in _features else 16
+LINE = 16  # floats in a line of the cache
 TILE_ROWS = 12 if "+avx512f" in _features else 6  # as many vectors as leave a few registers over
 
 Vector = Any
@@ -192,14 +193,16 @@ _operator(operator.getitem, _read, PointerType, types.Integer)
 _operator(operator.setitem, _write, PointerType, types.Integer, types.Number)
 
 
-@intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
-    """Start bringing a line into the second-level cache. Any address is safe."""
-
+def _prefetcher(to_write: int, level: int) -> Any:
     def emit(b: Any, address: Any) -> None:
-        _call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(address, cgutils.voidptr_t), I32(0), I32(2), I32(1))
+        address = b.bitcast(address, cgutils.voidptr_t)
+        _call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(to_write), I32(4 - level), I32(1))
 
-    return _typed(types.void, [pointer], emit)
+    return intrinsic(lambda _, pointer: _typed(types.void, [pointer], emit))
+
+
+# Start bringing a line into the second-level cache, or into the first to write it. Any address is safe.
+prefetch, prefetch_to_write = _prefetcher(0, level=2), _prefetcher(1, level=1)
 
 
 # Vectors
@@ -347,6 +350,8 @@ def store_tile(_: Any, y: Any, stride: Any, tile: Any) -> Any:
 @intrinsic
 def load_tile(_: Any, like: Any, y: Any, stride: Any) -> Any:
     def emit(b: Any, sums: Any, y: Any, stride: Any) -> Any:
+        # LLVM would otherwise keep what was last stored there, and with no registers for it, store it twice.
+        b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         for row in range(like.count):
             sums = b.insert_value(sums, b.load(b.bitcast(_row(b, y, stride, row), FLOATS.as_pointer()), align=4), row)
         return sums

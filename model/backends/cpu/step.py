@@ -82,10 +82,13 @@ def share_op(
     for turn in range(team):
         owner = (thread + turn) % team
         start, end = base + count * owner // team, base + count * (owner + 1) // team
+        task = last = 0
         while True:
-            task = threads.claim(counters, owner, start, end)
-            if task == end:
-                break
+            task += 1
+            if task >= last:
+                task, last = threads.claim(counters, owner, start, end)
+                if task >= end:
+                    break
             if op.kind == Kind.LINEAR.value:
                 # Prefetch what this thread is likely to read next: the run's next strip, or its own next run.
                 coming, strip = op, task + 1 - base
@@ -118,7 +121,7 @@ def run_task(op: Record, step: Record, weights: Pointer, cache: Pointer, task: i
     elif op.kind == Kind.QUANTIZE.value:
         quantize_row(op, step, task, floats(op.y), op.y_stride, floats(scratch))
     elif op.kind == Kind.STORE.value:
-        rotate_and_store(op, step, cache, task % step.num_rows, task // step.num_rows, floats(scratch))
+        rotate_and_store(op, step, cache, task // step.num_kv_heads, task % step.num_kv_heads, floats(scratch))
     elif op.kind == Kind.ATTEND.value:
         attend(op, step, cache, task % step.num_tiles, task // step.num_tiles, floats(scratch))
     elif op.kind == Kind.POOL.value:

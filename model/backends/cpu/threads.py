@@ -34,14 +34,15 @@ def wait(waited: int) -> int:
 
 
 @inlined
-def claim(counters: Pointer, owner: int, start: int, end: int) -> int:
-    """Take the next task of an owner's run, or return `end`."""
+def claim(counters: Pointer, owner: int, start: int, end: int) -> tuple[int, int]:
+    """Take a third of what is left of an owner's run. Claims are few, because each waits for all earlier stores."""
     cursor = counters + (CURSORS + owner * SPACING)
     while True:
         seen = atomic_load(cursor)
-        task = max(seen, start)
-        if task >= end or compare_and_swap(cursor, seen, task + 1):
-            return min(task, end)
+        first = max(seen, start)
+        last = min(first + 1 + (end - first) // 3, end)
+        if first >= end or compare_and_swap(cursor, seen, last):
+            return first, last
 
 
 @inlined
