@@ -34,6 +34,7 @@ class Drafter(ABC):
             is_full = len(plan.tokens) + len(hint) >= capacity.max_samples
             if is_full or not self._place(sequence, shadow, tokens, len(tokens) + len(hint), plan):
                 continue
+            shadow.constraint, shadow.edits_logits = sequence.constraint, sequence.edits_logits
             self.shadows[sequence], shadow.tokens, shadow.next_scored = shadow, tokens, len(tokens)
             plan.add(shadow, min(len(tokens), shadow.num_computed + plan.max_rows - len(plan.tokens) - len(hint)))
             if shadow.tokens[-1] < 0:  # it has caught up, and draws
@@ -57,9 +58,12 @@ class Drafter(ABC):
 
     def grade(self, draft: list[int], truth: list[int]) -> None:
         for guess, token in zip(draft, truth, strict=False):
-            self.rate += ((guess == token) - self.rate) / MEMORY
+            self.note(is_right=guess == token)
             if guess != token:
                 break
+
+    def note(self, is_right: bool) -> None:
+        self.rate += (is_right - self.rate) / MEMORY
 
     def rest(self) -> None:
         """A model that is not being tried looks slowly better, so that one bad spell does not rule it out for good."""

@@ -91,14 +91,14 @@ class Engine:
                     updates += self._accept_constrained(sequence, position, tokens[sample], score)
                 elif position >= sequence.num_prompt:
                     updates.append(self._accept(sequence, position, tokens[sample], score))
-                    if draft and draft[0] == tokens[sample] and not sequence.finished:
-                        # The guess was right, so its row counts as if it had been a step of its own.
-                        draft, end = draft[1:], end + 1
-                        sequence.tokens.append(-1)
-                        sequence.num_computed, sequence.next_scored = end, end + 1
-                        self.num_accepted += 1
                 elif score:
                     sequence.prompt_scores.append(score)
+                if draft and position == end and draft[0] == tokens[sample] and not sequence.finished:
+                    # The guess was right, so its row counts as if it had been a step of its own.
+                    draft, end = draft[1:], end + 1
+                    sequence.tokens.append(-1)
+                    sequence.num_computed, sequence.next_scored = end, end + 1
+                    self.num_accepted += 1
                 sample, position = sample + 1, position + 1
             filled_block = end // pool.block_size > sequence.num_published // pool.block_size
             if (filled_block or end <= sequence.num_prompt) and sequence.blocks:

@@ -9,6 +9,7 @@ import llguidance
 import numpy as np
 
 from redpoll.model.tokenizer import Tokenizer
+from redpoll.server.engine.blocks import count_shared
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the user's schema and text
 CACHED = 64
@@ -36,9 +37,10 @@ class GrammarError(Exception):
 
 class Constraint:
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self.matcher = matcher
-        self.mask = np.empty(0, np.int32)  # what may come next
-        self.is_complete = False
+        self.matcher, self.num_taken, self.is_complete = matcher, 0, False
+        self.guesses: list[int] = []  # tokens that may come next, of which none forces another
+        self.masks: list[np.ndarray] = []  # what may come next, and then after each guess
+        self.scout: llguidance.LLMatcher | None = None  # a copy of the matcher that has taken the guesses too
 
     def advance(self, token: int | None) -> list[int]:
         """Take a token, or none at the start. Return the tokens that must follow, which are taken too."""
@@ -47,12 +49,40 @@ class Constraint:
         forced = self.matcher.compute_ff_tokens()
         if forced:
             self.matcher.consume_tokens(forced)
+        self.num_taken += len(forced) + (token is not None)
         self.is_complete = self.matcher.is_stopped()
-        if not self.is_complete:
-            self.mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
+        if self.guesses[:1] == [token]:
+            del self.guesses[0], self.masks[0]
+        else:
+            self.guesses, self.scout = [], None
+            self.masks = [] if self.is_complete else [read_mask(self.matcher)]
         if self.matcher.is_error():  # a matcher never raises
             raise GrammarError(self.matcher.get_error())
         return forced
+
+    def look_ahead(self, draft: list[int]) -> int:
+        """Find a draft's masks, up to a token that is barred, forces another or is the last. Say how far that is."""
+        if (kept := count_shared(self.guesses, draft)) < min(len(self.guesses), len(draft)):
+            self.guesses, self.masks, self.scout = self.guesses[:kept], self.masks[: kept + 1], None
+        for token in draft[len(self.guesses) :]:
+            if not self.masks[-1][token // 32] >> token % 32 & 1:
+                break
+            if not (scout := self.scout):
+                scout = self.matcher.deep_copy()
+                scout.consume_tokens(self.guesses)
+            self.scout = None
+            scout.consume_token(token)
+            if scout.compute_ff_tokens() or scout.is_stopped():
+                break
+            mask = read_mask(scout)
+            if scout.is_error():
+                break
+            self.guesses, self.masks, self.scout = [*self.guesses, token], [*self.masks, mask], scout
+        return min(len(self.guesses), len(draft))
+
+
+def read_mask(matcher: llguidance.LLMatcher) -> np.ndarray:
+    return np.frombuffer(matcher.compute_bitmask(), np.int32)
 
 
 class Vocabulary:

@@ -16,10 +16,13 @@ GREEDY_BELOW = 1e-5  # a colder temperature would overflow float32
 class Constraint(Protocol):
     """See grammar.py, which the engine does not import because a bare GPU host may lack llguidance."""
 
-    mask: np.ndarray
+    masks: list[np.ndarray]
+    num_taken: int
     is_complete: bool
 
     def advance(self, token: int | None) -> list[int]: ...
+
+    def look_ahead(self, draft: list[int]) -> int: ...
 
 
 class Sequence:
@@ -61,9 +64,14 @@ class Sequence:
                 self.max_length, self.last_finish = len(self.tokens), "stop"
             del self.tokens[self.max_length :]
 
+    def usable(self, draft: list[int]) -> list[int]:
+        """The start of a draft that a step can check."""
+        return draft[: self.constraint.look_ahead(draft)] if self.constraint else draft
+
     def mask_at(self, position: int) -> np.ndarray | None:
-        if self.constraint:
-            return self.constraint.mask if len(self.constraint.mask) else None
+        if constraint := self.constraint:
+            ahead = max(position - self.num_prompt - constraint.num_taken, 0)  # the token limit can cut forced ones
+            return None if constraint.is_complete else constraint.masks[ahead]
         return self.unending_mask if position < self.min_length else None
 
 

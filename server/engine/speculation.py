@@ -14,6 +14,7 @@ LONGEST_DRAFT = 23
 HOPELESS = 0.8  # if a draft must be this likely to pay, the search for one is not worth its time
 MAX_SEQUENCES = 16  # nor is it with more sequences than this
 HOST_SECONDS = 200e-6  # what a step loses by not overlapping with the one before
+WORTH_A_MASK = 0.5  # with a grammar each guess needs a mask, which can cost more than its row
 TYPICAL_CHANCE = 0.35
 LONGEST_PAUSE = 4  # in steps, if that is more than SMOOTH_SECONDS: how long a stream waits for a model's draft
 
@@ -39,8 +40,7 @@ class Speculator:
     def propose(self, running: list[Sequence], others_wait: bool = False) -> Drafts | None:
         """The drafts for the next step, or None if this turn went to a step of the model and there is more to draft."""
         rows = sum(len(sequence.tokens) - sequence.num_computed for sequence in running)
-        # With a grammar, each guess would need a mask, which can cost more than its row.
-        drafts = self.growing or {each: [] for each in running if not each.constraint and room_in(each)}
+        drafts = self.growing or {each: [] for each in running if room_in(each) > 0}
         if not drafts or rows >= self.capacity.max_samples:
             return {}
         if (model := self.model) and not others_wait and rows == len(drafts) and not self.growing:
@@ -67,8 +67,12 @@ class Speculator:
         is_at_end = False
         for sequence, draft in drafts.items():
             ends = [at + 1 for at, token in enumerate(draft) if token in sequence.request.end_tokens]
-            is_at_end |= len(draft) >= (most := min([room_in(sequence), spare, *ends]))
-            del draft[most:]
+            most = min([room_in(sequence), spare, *ends])
+            usable = sequence.usable(draft[:most])
+            if len(usable) < min(most, len(draft)):
+                model.note(is_right=False)  # or it would look worth trying between tokens that a grammar forces
+            is_at_end |= len(usable) < len(draft) or len(draft) == most
+            draft[:] = usable
         return all_grew and not is_at_end and sum(map(len, drafts.values())) < self.wanted * len(drafts)
 
     def _look_up(self, drafts: Drafts, cost: StepCost, rows: int, rate: float) -> tuple[Drafts, float]:
@@ -79,13 +83,15 @@ class Speculator:
         expected, guesses, hints = float(rows), [], Drafts()
         if (floor := break_even(cost, rows, rows)) < HOPELESS:
             for sequence, draft in drafts.items():
-                found = self.lookup.guess(sequence, draft, room_in(sequence) - len(draft), floor)
+                least = max(floor, WORTH_A_MASK) if sequence.constraint else floor
+                found = self.lookup.guess(sequence, draft, room_in(sequence) - len(draft), least)
                 guesses += [(token, chance * rate ** len(draft), sequence) for token, chance in found]
         for token, chance, sequence in sorted(guesses, key=lambda guess: -guess[1]):
             if rows >= self.capacity.max_samples or chance < break_even(cost, rows, expected):
                 break
             hints.setdefault(sequence, []).append(token)
             rows, expected = rows + 1, expected + chance
+        hints = {each: each.usable(drafts[each] + hint)[len(drafts[each]) :] for each, hint in hints.items()}
         return hints, expected / cost.seconds(rows)
 
     def _best_count(self, model: Drafter, drafts: Drafts) -> int:

@@ -71,28 +71,65 @@ def test_same_bits(name, backend, quantize):
     assert engine.scheduler.num_preemptions > 0
 
 
-@pytest.mark.parametrize("quantize", ["none", "int8"])
-def test_same_bits_with_a_grammar(quantize):
+GRAMMARS = [
+    'start: (/[a-z ]{5,20}/ ". The next part of it all is: ")+',
+    'start: %json {"type": "array", "minItems": 99, "items": {"type": "object", "required": ["bird"],'
+    ' "properties": {"bird": {"type": "string", "maxLength": 40}}, "additionalProperties": false}}',
+]
+
+
+@pytest.mark.parametrize(("quantize", "grammar", "top_logprobs"), [("none", 0, 5), ("int8", 0, 5), ("none", 1, None)])
+def test_same_bits_with_a_grammar(quantize, grammar, top_logprobs):
     from redpoll.server.engine.grammar import GrammarCompiler  # a bare GPU host runs this file without llguidance
 
-    compiler, probe = GrammarCompiler(find_model(SMOL), 49152), request(0, 50, 60)
-    grammar = 'start: (/[a-z ]{5,20}/ ". The next part of it all is: ")+'
+    compiler = GrammarCompiler(find_model(SMOL), 49152)
+    probe = replace(request(0, 50, 60), sampling=replace(SAMPLING, top_logprobs=top_logprobs))
+    load = partial(engines.load, SMOL, quantize=quantize)
 
-    def reply(others=(), overlaps=False, **options):
-        engine = always_drafting(engines.load(SMOL, quantize=quantize, **options))
-        if overlaps:  # as on a GPU; its copy of each result outlives the next step
-            launch, engine.backend.overlaps = engine.backend.launch, True
-            engine.backend.launch = lambda batch: partial(Result, *map(np.copy, launch(batch)()[:4]))
+    def reply(engine, others=(), **changes):
         for other in others:
             engine.add(other)
-        engine.add(probe, compiler.start(grammar))
+        engine.add(replace(probe, **changes), compiler.start(GRAMMARS[grammar]))
         updates = []
         while engine.busy:
             updates += [update for update in engine.step() if update.id == 0]
         return bits(updates)
 
-    alone = reply()
+    alone = reply(load(speculate=False))
     assert len(alone) == 60
-    assert reply([request(index, 9 * index) for index in range(1, 6)], threads=3) == alone
-    assert reply([request(1, 60, 100)], step_tokens=5, max_context=192, cache_tokens=192) == alone
-    assert reply(overlaps=True) == alone
+    prediction = [7 if at % 19 == 18 else token for at, (token, _) in enumerate(alone)]
+    for with_model in (True, False):
+        assert reply(engine := always_drafting(load(), with_model), prediction=prediction) == alone
+        assert engine.num_accepted > 3
+    assert reply(always_drafting(load(threads=3)), [request(index, 9 * index) for index in range(1, 6)]) == alone
+    cramped = always_drafting(load(step_tokens=5, max_context=192, cache_tokens=192))
+    assert reply(cramped, [request(1, 60, 100)]) == alone
+
+    engine = always_drafting(load())  # as on a GPU, whose copy of each result outlives the next step
+    launch, engine.backend.overlaps = engine.backend.launch, True
+    engine.backend.launch = lambda batch: partial(Result, *map(np.copy, launch(batch)()[:4]))
+    assert reply(engine) == alone
+
+
+def test_a_grammar_gives_the_same_masks_whatever_was_guessed():
+    from redpoll.server.engine.grammar import GrammarCompiler
+
+    compiler, generator = GrammarCompiler(find_model(SMOL), 49152), random.Random(0)
+    for grammar in GRAMMARS:
+        plain, guessing, steps = compiler.start(grammar), compiler.start(grammar), []
+        end = compiler.tokenizer.eos_token
+        assert plain.advance(None) == guessing.advance(None)
+        for _ in range(200):
+            mask = plain.masks[0]
+            allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+            token = generator.choice([each for each in allowed if each != end])
+            steps.append((mask, token, plain.advance(token)))
+        for at, (mask, token, forced) in enumerate(steps):
+            if generator.random() < 0.5:
+                draft = [
+                    each if generator.random() < 0.8 else generator.randrange(49152)
+                    for _, each, _ in steps[at : at + 5]
+                ]
+                guessing.look_ahead(draft)
+            assert (guessing.masks[0] == mask).all()
+            assert guessing.advance(token) == forced

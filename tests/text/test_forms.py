@@ -106,7 +106,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_calls(vocabulary, seed):
     constraint = compiler.start(write_grammar(form, tokenizer))
     tokens = constraint.advance(None)
     while not constraint.is_complete:
-        allowed = np.unpackbits(constraint.mask.view(np.uint8), bitorder="little")
+        allowed = np.unpackbits(constraint.masks[0].view(np.uint8), bitorder="little")
         liked = [token for token in favourites if allowed[token]]
         token = pick(liked) if liked and generator.random() < 0.9 else int(pick(allowed.nonzero()[0]))
         tokens += [token, *constraint.advance(token)]
