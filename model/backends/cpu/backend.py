@@ -27,7 +27,7 @@ BATCH_ARRAYS = ["tokens", "positions", "tables", "blocks", "starts", "sample_row
 
 
 def pointer_to(tensor: torch.Tensor) -> Pointer:
-    return Pointer(tensor.data_ptr(), str(tensor.dtype).removeprefix("torch."))
+    return Pointer(tensor.data_ptr(), str(tensor.dtype).removeprefix("torch."), tensor)
 
 
 def plan_scratch(program: Program, context: int) -> tuple[int, int]:
@@ -108,7 +108,7 @@ class CpuBackend:
         }.items():
             self.step[name] = value
         pointers = pointer_to(self.lowering.weights), pointer_to(self.cache)
-        self.team = Team(num_threads, partial(work, self.lowering.table, steps, *pointers))
+        self.team = Team(num_threads, partial(work, self.lowering.table, steps, *pointers), self.cache.data_ptr())
         self.team.work(0)  # an empty step, to compile the kernels or load them
 
     def launch(self, batch: Batch) -> Callable[[], Result]:
@@ -129,7 +129,14 @@ class CpuBackend:
             self.edits[index] = len(bias.tokens), bias.tokens.ctypes.data, bias.values.ctypes.data, 0
         for index, mask in batch.masks.items():
             self.edits["mask"][index] = mask.ctypes.data
+        self._map_next_blocks(batch)
         self.team.run()
         if self.vectors is not None:
             return partial(Result.of_vectors, self.vectors[:count])
         return lambda: Result(*(array[:count] for array in self.result[:4]))
+
+    def _map_next_blocks(self, batch: Batch) -> None:
+        """New blocks are given out in order, and a step's worth of them is kept ready."""
+        cache, capacity = self.paged[0], self.capacity
+        count = min(int(batch.blocks.max()) + 2 + capacity.max_rows // LANES, capacity.num_blocks)
+        self.team.expect_writes(self.cache.data_ptr() + count * cache.strides[0])

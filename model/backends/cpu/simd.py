@@ -44,8 +44,9 @@ VECTOR, MASK = VectorType("Vector"), VectorType("Mask")
 class Pointer:
     """An address and the type there. Kernels index it and add to it as in C, with no bounds check."""
 
-    def __init__(self, address: int, element: str) -> None:
+    def __init__(self, address: int, element: str, owner: object) -> None:
         self.address, self._numba_type_ = address, PointerType(element)
+        self.owner = owner  # a helper thread may still use the memory when all else has let go of it
 
     __add__: ClassVar[Callable[["Pointer", int], "Pointer"]]
     __getitem__: ClassVar[Callable[["Pointer", int], Any]]

@@ -24,6 +24,8 @@ def work(
         plan_tiles(step)
         threads.open_step(counters, team)
     while True:
+        if thread == 1:
+            threads.map_pages(counters)
         if thread:
             phase = threads.join_step(counters, phase)
             if not phase:

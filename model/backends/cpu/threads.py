@@ -13,13 +13,13 @@ from typing import ClassVar
 import numpy as np
 
 from redpoll.model.backends.cpu.jit import inlined
-from redpoll.model.backends.cpu.simd import Pointer, atomic_add, atomic_load, compare_and_swap, pause, yield_core
+from redpoll.model.backends.cpu.simd import Pointer, atomic_add, atomic_load, compare_and_swap, longs, pause, yield_core
 
 # Offsets into the shared counters, each on cache lines of its own.
 SPACING = 16
-PHASE, DISMISSED, PRESENT, FINISHED, CURSORS = (
-    SPACING * line for line in range(5)
-)  # PHASE is odd while a step is open
+PHASE, DISMISSED, PRESENT, FINISHED, CURSORS = (SPACING * line for line in range(5))  # PHASE is odd in an open step
+MAPPED, TO_MAP = DISMISSED + 1, DISMISSED + 2  # addresses
+PAGE = 4096
 SPINS = 200  # before a waiting thread offers its core to the HTTP process
 PATIENCE = 5000  # waits, a few milliseconds in all, before an idle helper sleeps
 
@@ -91,19 +91,32 @@ def leave_step(counters: Pointer) -> None:
     atomic_add(counters + PRESENT, -1)
 
 
+@inlined
+def map_pages(counters: Pointer) -> None:
+    """Write to new memory between steps. In a VM that can take 2 ms a megabyte, and within a task all would wait."""
+    while counters[MAPPED] < atomic_load(counters + TO_MAP):
+        compare_and_swap(longs(counters[MAPPED]), 0, 0)  # changes nothing, even if a step has got there first
+        counters[MAPPED] += PAGE
+
+
 class Team:
     """The caller is thread 0. The helpers end when the team is dropped."""
 
     latest: ClassVar[np.ndarray] = np.zeros(CURSORS, np.int64)  # the counters of the team that ran last
 
-    def __init__(self, num_threads: int, work: Callable[..., None]) -> None:
+    def __init__(self, num_threads: int, work: Callable[..., None], first_unmapped: int) -> None:
         self.counters = counters = np.zeros(CURSORS + num_threads * SPACING, np.int64)
+        counters[MAPPED] = first_unmapped
         self.work = lambda thread: work(counters, thread, num_threads)
         self.alarms = [threading.Event() for _ in range(num_threads - 1)]
         dropped = threading.Event()
         for thread, alarm in enumerate(self.alarms, 1):
             threading.Thread(target=_help, args=(self.work, thread, alarm, dropped), daemon=True).start()
         weakref.finalize(self, _set_all, [dropped, *self.alarms])
+
+    def expect_writes(self, end: int) -> None:
+        """Have a helper map the memory from `first_unmapped` to this address."""
+        self.counters[TO_MAP] = max(self.counters[TO_MAP], end)
 
     def run(self) -> None:
         if Team.latest is not self.counters:  # another model's helpers must not spin on our cores
