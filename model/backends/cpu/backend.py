@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from redpoll.model.backends.cpu.integers import ACTIVATION_NORM, FEW_ROWS, GROUP
-from redpoll.model.backends.cpu.linear import STRIP
 from redpoll.model.backends.cpu.lowering import Lowering, stride_of
 from redpoll.model.backends.cpu.memory import allocate
 from redpoll.model.backends.cpu.pages import page_layout
@@ -17,6 +16,7 @@ from redpoll.model.backends.cpu.simd import LANES, SUPPORTED, TILE_ROWS, Pointer
 from redpoll.model.backends.cpu.step import work
 from redpoll.model.backends.cpu.tables import EDIT, STEP
 from redpoll.model.backends.cpu.threads import Team
+from redpoll.model.backends.cpu.tiles import STRIP
 from redpoll.model.backends.resources import available_cores, free_memory, plan_capacity
 from redpoll.model.batch import MAX_TOP_LOGPROBS, Batch, Result
 from redpoll.model.errors import StartupError

@@ -35,7 +35,7 @@ from redpoll.model.backends.cpu.simd import (
     zeros,
 )
 from redpoll.model.backends.cpu.tables import Record
-from redpoll.model.backends.cpu.tiles import Rows, for_any_rows
+from redpoll.model.backends.cpu.tiles import STRIP, Rows, for_any_rows
 from redpoll.model.quantize import GROUP, in_groups, quantize
 
 PAIRS = GROUP // 2
@@ -73,9 +73,8 @@ def pack_panels(panels: torch.Tensor, out: torch.Tensor) -> None:
         values = pairs.flatten(2).contiguous().view(values.dtype)
         for plane, shift in zip(into, (8, 0)[-len(planes) :], strict=True):
             plane[..., : GROUP * LANES] = values >> shift
-        into[0, ..., GROUP * LANES :] = (
-            scales.unflatten(0, (-1, LANES)).mT.flatten(1).view(torch.int8).view(len(some), -1, 2 * LANES)
-        )
+        by_group = scales.view(len(some), LANES, -1).mT.flatten()
+        into[0, ..., GROUP * LANES :] = by_group.view(torch.int8).view(len(some), -1, 2 * LANES)
 
 
 @inlined
@@ -135,7 +134,7 @@ def _multiply(
 ) -> None:
     """As tiles.multiply. Groups of x are `stride` apart, `panel` is an offset, and `depth` is as stored."""
     low_bytes, low_pace = as_bytes(step.low_bytes), step.low_pace
-    store_tile(y, 2 * LANES, zeros(rows))
+    store_tile(y, STRIP, zeros(rows))
     for _ in range(depth // STORED_GROUP):
         sums = zeros(rows)
         for pair in range(PAIRS):
@@ -146,7 +145,7 @@ def _multiply(
         prefetch(ahead + GROUP * pace)
         prefetch(ahead + (GROUP + 1) * pace)
         scales = load(as_halves(weights + (panel + GROUP * LANES))) * (1 / LOW_STEPS)
-        store_tile(y, 2 * LANES, add_scaled(load_tile(zeros(rows), y, 2 * LANES), sums, x + PAIRS, RECORD, scales))
+        store_tile(y, STRIP, add_scaled(load_tile(zeros(rows), y, STRIP), sums, x + PAIRS, RECORD, scales))
         x, panel, ahead = x + stride, panel + STORED_GROUP * LANES, ahead + STORED_GROUP * pace
 
 

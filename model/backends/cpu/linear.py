@@ -26,8 +26,8 @@ from redpoll.model.backends.cpu.simd import (
     store,
 )
 from redpoll.model.backends.cpu.tables import Record
+from redpoll.model.backends.cpu.tiles import STRIP
 
-STRIP = 2 * LANES
 BLOCK_FLOATS = 96 * 1024  # a block of rows this large stays in the second-level cache beside a strip
 
 

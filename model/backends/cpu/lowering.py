@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from redpoll.model.backends.cpu.integers import GROUP, RECORD, stored_depth
-from redpoll.model.backends.cpu.linear import STRIP, count_strips, in_strips, pack
+from redpoll.model.backends.cpu.linear import count_strips, in_strips, pack
 from redpoll.model.backends.cpu.memory import allocate
 from redpoll.model.backends.cpu.simd import LANES
 from redpoll.model.backends.cpu.tables import OP, Kind
+from redpoll.model.backends.cpu.tiles import STRIP
 from redpoll.model.batch import Capacity
 from redpoll.model.checkpoint import Weight
 from redpoll.model.program import Attend, Embed, Experts, Linear, Norm, Normalize, Op, Pool, Program, Store, Value

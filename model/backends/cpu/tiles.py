@@ -1,4 +1,4 @@
-"""The inner loops of every product: a few rows times one panel, with the sums in registers.
+"""A tile: a few rows times one panel, with the sums in registers. Here it is in floats; integers.py has the usual one.
 
 A panel is [depth][LANES]. Each output is one chain of multiply-adds in order of depth, whatever
 the tile's shape, so a row's bits do not depend on the rows beside it.
@@ -9,6 +9,7 @@ from typing import Any
 from redpoll.model.backends.cpu.jit import inlined, kernel
 from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, accumulate, load, prefetch, store_tile, zeros
 
+STRIP = 2 * LANES  # weights are packed two panels at a time
 Rows = tuple[bool, ...]  # only its length counts, which is known when a kernel is compiled
 
 
