@@ -108,8 +108,10 @@ class CpuBackend:
         }.items():
             self.step[name] = value
         pointers = pointer_to(self.lowering.weights), pointer_to(self.cache)
-        self.team = Team(num_threads, partial(work, self.lowering.table, steps, *pointers), self.cache.data_ptr())
+        run_step = partial(work.compiled, self.lowering.table, steps, *pointers)
+        self.team = Team(num_threads, run_step, self.cache.data_ptr())
         self.team.work(0)  # an empty step, to compile the kernels or load them
+        work.write_checksums()
 
     def launch(self, batch: Batch) -> Callable[[], Result]:
         for source, target in batch.copies:

@@ -17,6 +17,7 @@ kernel = numba.njit(**_OPTIONS, no_cpython_wrapper=True)
 inlined = numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)
 # numba optimizes a callee again in every caller above it. Merging the outer levels first halves the compile time.
 merged = numba.njit(**_OPTIONS, inline="always")
+CACHED_FILES = "*/*.nb[ci]"  # numba's code, and its index
 
 
 class CompileNotice(event.Listener):
@@ -36,19 +37,50 @@ class CompileNotice(event.Listener):
 event.register("numba:compile", CompileNotice())
 
 
-def entry_point(function: Callable[..., Any]) -> Any:
-    """Compile a kernel that Python calls, and cache it if there is somewhere to write."""
-    # numba notices edits to the function's own file only, so the folder is named after all that it may call.
+class EntryPoint:
+    """A kernel that Python calls, cached if there is somewhere to write.
+
+    numba runs whatever its cache holds, so each file there has a checksum beside it.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.compiled = numba.njit(**_OPTIONS)(function)
+        self.folder: Path | None = None
+        previous = numba.config.CACHE_DIR
+        with suppress(OSError, RuntimeError):
+            folder = cache_folder()
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                remove_damaged(folder)
+                self.folder, numba.config.CACHE_DIR = folder, str(folder)
+                self.compiled.enable_caching()
+        numba.config.CACHE_DIR = previous
+
+    def write_checksums(self) -> None:
+        """Call it after the first call with new types."""
+        if self.folder and self.compiled.stats.cache_misses:
+            with suppress(OSError):
+                for path in self.folder.glob(CACHED_FILES):
+                    checksum_path(path).write_bytes(checksum_of(path))
+
+
+def cache_folder() -> Path:
+    """numba notices edits to a function's own file only, so the folder is named after all that it may call."""
     here = Path(__file__).parent
     sources = b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.parents[1].glob("*.py")]))
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    previous = numba.config.CACHE_DIR
-    compiled = numba.njit(**_OPTIONS)(function)
-    with suppress(OSError, RuntimeError):
-        folder = root / "redpoll" / f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}"
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            numba.config.CACHE_DIR = str(folder)
-            compiled.enable_caching()
-    numba.config.CACHE_DIR = previous
-    return compiled
+    return root / "redpoll" / f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}"
+
+
+def remove_damaged(folder: Path) -> None:
+    for path in folder.glob(CACHED_FILES):
+        if not checksum_path(path).exists() or checksum_path(path).read_bytes() != checksum_of(path):
+            path.unlink(missing_ok=True)
+
+
+def checksum_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
+
+
+def checksum_of(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()

@@ -7,7 +7,7 @@ from redpoll.model.backends.cpu.attention import attend, plan_tiles, rotate_and_
 from redpoll.model.backends.cpu.experts import combine, dispatch, route
 from redpoll.model.backends.cpu.functions import average, copy, normalize
 from redpoll.model.backends.cpu.integers import FEW_ROWS, RECORD, quantize_row
-from redpoll.model.backends.cpu.jit import entry_point, inlined, merged
+from redpoll.model.backends.cpu.jit import EntryPoint, inlined, merged
 from redpoll.model.backends.cpu.linear import count_blocks, count_strips, embed, linear
 from redpoll.model.backends.cpu.sampling import sample
 from redpoll.model.backends.cpu.simd import Pointer, floats, ints, longs
@@ -15,7 +15,7 @@ from redpoll.model.backends.cpu.tables import Kind, Record
 from redpoll.model.backends.cpu.tiles import STRIP
 
 
-@entry_point
+@EntryPoint
 def work(
     ops: np.ndarray, steps: np.ndarray, weights: Pointer, cache: Pointer, shared: np.ndarray, thread: int, team: int
 ) -> None:
