@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from redpoll.model.backends.progress import with_progress
 from redpoll.model.backends.resources import free_memory, has_gpu, plan_capacity
 from redpoll.model.batch import MAX_TOP_LOGPROBS, Batch, Result
 from redpoll.model.checkpoint import Weight
@@ -62,7 +63,7 @@ class ReferenceBackend:
         )
         self.weights: dict[Weight, Tensor] = {}
         if keep_weights:
-            self.weights = {weight: self.read(weight) for weight in program.weights}
+            self.weights = {weight: self.read(weight) for weight in with_progress(program.weights)}
         self.rotations = program.rotations(self.capacity.max_context)
         self.owners = program.assign_buffers()
         slots = self.capacity.num_blocks, BLOCK_SIZE

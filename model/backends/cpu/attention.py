@@ -3,9 +3,10 @@
 import numpy as np
 
 from redpoll.model.backends.cpu import pages
-from redpoll.model.backends.cpu.functions import exp, lanes_between, normalize, store_first
+from redpoll.model.backends.cpu.functions import exp, lanes_between, multiply_channels, normalize, store_first
 from redpoll.model.backends.cpu.integers import GROUP
 from redpoll.model.backends.cpu.jit import inlined, kernel
+from redpoll.model.backends.cpu.outliers import KEY, OUTPUT, QUERY, VALUE
 from redpoll.model.backends.cpu.simd import (
     LANES,
     TILE_ROWS,
@@ -28,28 +29,45 @@ def head_cache(step: Record, cache: Pointer, layer: int, head: int) -> Pointer:
     return cache + (layer * step.num_kv_heads + head) * step.page_size
 
 
+@inlined
+def head_factors(op: Record, step: Record, kind: int, head: int) -> Pointer:
+    return floats(op.factors) + (kind * step.num_kv_heads + head) * step.head_size
+
+
 @kernel
 def rotate_and_store(op: Record, step: Record, cache: Pointer, row: int, head: int, scratch: Pointer) -> None:
     """Handle one key-value head of one row, and the queries that share it."""
     size, group, position = step.head_size, step.num_heads // step.num_kv_heads, ints(step.positions)[row]
-    x, key, spare = floats(op.x) + row * op.x_stride, scratch, scratch + (size + LANES)
+    x, room = floats(op.x) + row * op.x_stride, size + LANES
+    key, evened, spare = scratch, scratch + room, scratch + 2 * room
     for query in range(head * group, (head + 1) * group):
         y = floats(op.y) + (row * op.y_stride + query * size)
-        rotate(op, step, x + query * size, y, op.scale, position, spare)
-    rotate(op, step, x + (step.num_heads + head) * size, key, op.key_scale, position, spare)
+        rotate(step, normed(x + query * size, size, op.scale, op.shift, op.epsilon, evened), y, position, spare)
+    source = normed(x + (step.num_heads + head) * size, size, op.key_scale, op.key_shift, op.key_epsilon, evened)
+    rotate(step, source, key, position, spare)
+    value = x + (step.num_heads + step.num_kv_heads + head) * size
+    if op.factors:
+        multiply_channels(key, head_factors(op, step, KEY, head), key, size)
+        value = multiply_channels(value, head_factors(op, step, VALUE, head), evened, size)
 
     block, lane = ints(step.blocks)[ints(step.tables)[row] + position // LANES], position % LANES
     page = head_cache(step, cache, op.layer, head) + block * step.block_stride
-    pages.put(cache, (step, page, lane, key, x + (step.num_heads + step.num_kv_heads + head) * size, spare))
+    pages.put(cache, (step, page, lane, key, value, spare))
+
+
+@inlined
+def normed(x: Pointer, size: int, scale: int, shift: int, epsilon: float, y: Pointer) -> Pointer:
+    """x itself if there is no `scale`."""
+    if not scale:
+        return x
+    normalize(x, y, size, floats(scale), shift != 0, floats(shift), epsilon)
+    return y
 
 
 @kernel
-def rotate(op: Record, step: Record, x: Pointer, y: Pointer, scale: int, position: int, spare: Pointer) -> None:
-    """Write one head, normed if it has a `scale` and rotated if the model uses RoPE."""
+def rotate(step: Record, x: Pointer, y: Pointer, position: int, spare: Pointer) -> None:
+    """Write one head, rotated if the model uses RoPE."""
     size = step.head_size
-    if scale:
-        normalize(x, spare + LANES, size, floats(scale), False, floats(0), op.epsilon)
-        x = spare + LANES
     if not step.rotations:
         for at in range(0, size, LANES):
             store_first(y + at, load(x + at), size - at, spare)
@@ -98,6 +116,8 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
     for index in range(count):
         row, member = divmod(start + index, group)
         x = floats(op.x) + (row * op.x_stride + (head * group + member) * size)
+        if op.factors:  # the scores' room is free as yet
+            x = multiply_channels(x, head_factors(op, step, QUERY, head), scores, size)
         pages.prepare_query(cache, (x, queries + index * query_stride, size, query_stride))
     for index in range(first // LANES, final + 1):
         page, ahead = (
@@ -120,7 +140,10 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
         for index in range(count):
             row, member = divmod(start + index, group)
             y = floats(op.y) + (row * op.y_stride + (head * group + member) * size + at)
-            store_first(y, load(mixed + index * LANES) * (np.float32(1) / sums[index]), size - at, spare)
+            output = load(mixed + index * LANES) * (np.float32(1) / sums[index])
+            if op.factors:
+                output *= load(head_factors(op, step, OUTPUT, head) + at)
+            store_first(y, output, size - at, spare)
 
 
 @inlined

@@ -95,6 +95,14 @@ def copy(x: Pointer, y: Pointer, count: int) -> None:
         store(y + at, load(x + at))
 
 
+@inlined
+def multiply_channels(x: Pointer, factors: Pointer, y: Pointer, count: int) -> Pointer:
+    """Write whole vectors of x times the factors to y, and return y."""
+    for at in range(0, count, LANES):
+        store(y + at, load(x + at) * load(factors + at))
+    return y
+
+
 @kernel
 def normalize(x: Pointer, y: Pointer, count: int, scale: Pointer, centered: bool, shift: Pointer, eps: float) -> None:
     """Layer norm if centered, else RMS norm. It writes whole vectors."""

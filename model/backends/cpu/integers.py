@@ -11,7 +11,7 @@ the same offsets in a second plane. int8 weights have no such plane, and a rough
 import numpy as np
 import torch
 
-from redpoll.model.backends.cpu.functions import first_lanes, normalize
+from redpoll.model.backends.cpu.functions import first_lanes, multiply_channels, normalize
 from redpoll.model.backends.cpu.jit import inlined, kernel
 from redpoll.model.backends.cpu.simd import (
     LANES,
@@ -109,6 +109,8 @@ def quantize_row(op: Record, step: Record, row: int, y: Pointer, group_stride: i
     if op.scale:
         normalize(x, spare, op.width, floats(op.scale), op.shift != 0, floats(op.shift), op.epsilon)
         x = spare
+    if op.factors:
+        x = multiply_channels(x, floats(op.factors), spare, op.width)
     for start in range(0, op.width, GROUP):
         record, count = y + (start // GROUP * group_stride + row * RECORD), op.width - start
         if count >= GROUP:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from redpoll.model.backends.cpu import integers, tiles
-from redpoll.model.backends.cpu.functions import activate, first_lanes
+from redpoll.model.backends.cpu.functions import activate, first_lanes, multiply_channels
 from redpoll.model.backends.cpu.jit import inlined, kernel
 from redpoll.model.backends.cpu.simd import (
     LANES,
@@ -130,6 +130,8 @@ def embed(op: Record, step: Record, weights: Pointer, row: int) -> None:
     ints(step.history)[block * LANES + position % LANES] = token
     y = floats(op.y) + row * op.y_stride
     read_column(weights, (step, weights, op.weight + token // LANES * LANES * op.depth, token % LANES, op.width, y))
+    if op.factors:
+        multiply_channels(y, floats(op.factors), y, op.width)
     if op.positions:
         for at in range(0, op.width, LANES):
             store(

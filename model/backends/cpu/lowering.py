@@ -1,5 +1,6 @@
 """Turn a Program into packed weights, buffers and a table of ops."""
 
+from collections.abc import Mapping
 from itertools import accumulate
 
 import numpy as np
@@ -9,12 +10,16 @@ import torch.nn.functional as F
 from redpoll.model.backends.cpu.integers import GROUP, RECORD, stored_depth
 from redpoll.model.backends.cpu.linear import count_strips, in_strips, pack
 from redpoll.model.backends.cpu.memory import allocate
+from redpoll.model.backends.cpu.outliers import attention_factors, column_factors
 from redpoll.model.backends.cpu.simd import LANES
 from redpoll.model.backends.cpu.tables import OP, Kind
 from redpoll.model.backends.cpu.tiles import STRIP
+from redpoll.model.backends.progress import with_progress
 from redpoll.model.batch import Capacity
 from redpoll.model.checkpoint import Weight
 from redpoll.model.program import Attend, Embed, Experts, Linear, Norm, Normalize, Op, Pool, Program, Store, Value
+
+SAMPLED_EXPERTS = 4  # a layer's experts share their input, and so its factors, which these few decide
 
 
 def stride_of(value: Value) -> int:
@@ -29,7 +34,10 @@ class Lowering:
         self.buffers: dict[object, torch.Tensor] = {}
         self.vectors: dict[torch.Tensor, torch.Tensor] = {}  # the table holds only addresses
         self.rows: list[dict[str, float]] = []
+        self.factors: dict[Weight | Op, torch.Tensor | None] = {}
         self._pack_weights(program, dtype)
+        if self.is_quantized:
+            self.factors.update(attention_factors(program).items())
         for op in program.stage(encodes=True):
             self._lower(op)
         self.num_encoder_ops = len(self.rows)
@@ -54,8 +62,29 @@ class Lowering:
         self.offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         planes, element = (dtype.itemsize, torch.int8) if self.is_quantized else (1, dtype)
         self.weights = allocate(planes * sum(sizes.values()), element).view(planes, -1)
-        for weight, size in sizes.items():
-            pack(weight.read(), weight in gated, self.weights[:, self.offsets[weight] :][:, :size])
+        experts = [op for op in program.ops if isinstance(op, Experts)]
+        layer_of = {up: op for op in experts for up in op.ups}
+        down_of = {up: down for op in experts for up, down in zip(op.ups, op.downs, strict=True)}
+        downs = set(down_of.values())
+        # Each expert's down comes before its up, which takes over its factors.
+        for weight in with_progress(sorted(sizes, key=lambda weight: weight not in downs)):
+            tensor = weight.read()
+            if self.is_quantized:
+                tensor = self._evened(weight, tensor, layer_of.get(weight), down_of.get(weight))
+            pack(tensor, weight in gated, self.weights[:, self.offsets[weight] :][:, : sizes[weight]])
+
+    def _evened(self, weight: Weight, tensor: torch.Tensor, layer: Experts | None, down: Weight | None) -> torch.Tensor:
+        """Find a weight's factors, and divide by them. `layer` and `down` are given for an expert's up."""
+        owner = layer or weight
+        if owner not in self.factors:
+            sample = [up.read() for up in layer.ups[:SAMPLED_EXPERTS]] if layer else [tensor]
+            self.factors[owner] = column_factors(*sample)
+        if (factors := self.factors[owner]) is not None:
+            # bfloat16 has the range for it, and so needs no wider copy.
+            tensor = tensor / factors.to(torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32)
+        if down and (later := self.factors[down]) is not None:  # all experts' rows are quantized by one op
+            tensor = tensor * torch.cat([torch.ones_like(later), later])[:, None]
+        return tensor
 
     def _depth(self, weight: Weight) -> int:
         return stored_depth(weight.depth) if self.is_quantized else weight.depth
@@ -63,18 +92,19 @@ class Lowering:
     def _lower(self, op: Op) -> None:
         match op:
             case Embed():
-                table = {"weight": self.offsets[op.tokens], "depth": self._depth(op.tokens)}
+                table = {"weight": self.offsets[op.tokens], "depth": self._depth(op.tokens)} | self._factors(op.tokens)
                 self._emit(Kind.EMBED, op.out, 0, op.out, positions=self._vector(op.positions), **table)
             case Linear():
                 self._lower_linear(op)
             case Store():
-                norms = self._norm(op.query_norm) | {"key_scale": self._norm(op.key_norm).get("scale", 0)}
-                self._emit(Kind.STORE, op.out, self._buffer(op.x), op.x, layer=op.layer, **norms)
+                key_norm = {f"key_{name}": value for name, value in self._norm(op.key_norm).items()}
+                norms = self._norm(op.query_norm) | key_norm
+                self._emit(Kind.STORE, op.out, self._buffer(op.x), op.x, layer=op.layer, **norms, **self._factors(op))
             case Attend():
                 fields = {"layer": op.layer, "window": op.window, "score_scale": op.scale}
                 fields |= {"over_input": op.over_input, "bias": self._vector(op.bias)}
                 fields["depth"] = 0 if op.bias is None else op.bias.shape[1] // 2
-                self._emit(Kind.ATTEND, op.out, self._buffer(op.x), op.x, **fields)
+                self._emit(Kind.ATTEND, op.out, self._buffer(op.x), op.x, **fields, **self._factors(op))
             case Normalize():
                 self._emit(Kind.NORM, op.out, self._buffer(op.x), op.x, **self._norm(op.norm))
             case Pool():
@@ -91,7 +121,7 @@ class Lowering:
         self._emit(Kind.ROUTE, op.scores, scores, op.scores, routes=routes, renormalized=op.renormalized, **picks)
         x = self._emit_into("dispatched", Kind.DISPATCH, wide, self._buffer(op.x), top_k, **picks)
         for weights, source, out, gated in [(op.ups, wide, inner, True), (op.downs, inner, wide, False)]:
-            x, strides = self._operand("expert input", source, x, None, top_k)
+            x, strides = self._operand("expert input", source, x, self._factors(op) if gated else {}, top_k)
             y, bias = self._buffer(out, f"expert output {gated}", top_k), self._vector(torch.zeros(2 * stride_of(out)))
             shared = {"y": y, "bias": bias, "gated": gated, "activation": op.activation if gated else 0}
             for expert, weight in enumerate(weights):
@@ -102,7 +132,8 @@ class Lowering:
 
     def _lower_linear(self, op: Linear) -> None:
         x, residual = self._input(op.x, op.out, "x"), self._input(op.residual, op.out, "residual") if op.residual else 0
-        x, strides = self._operand("operand", Value(op.x.width, op.out.selected), x, op.norm)
+        scaling = self._norm(op.norm) | self._factors(op.weight)
+        x, strides = self._operand("operand", Value(op.x.width, op.out.selected), x, scaling)
         bias = torch.zeros(op.weight.width) if op.bias is None else op.bias
         self._emit(
             Kind.LINEAR,
@@ -119,16 +150,16 @@ class Lowering:
         )
 
     def _operand(
-        self, role: str, value: Value, x: int, norm: Norm | None, copies: int = 0
+        self, role: str, value: Value, x: int, scaling: Mapping[str, float], copies: int = 0
     ) -> tuple[int, dict[str, int]]:
         """Prepare the input of the product that is emitted next, or of several experts' if there are `copies`."""
         if not self.is_quantized:
-            y = self._emit_into(role, Kind.NORM, value, x, 1, **self._norm(norm)) if norm else x
+            y = self._emit_into(role, Kind.NORM, value, x, 1, **scaling) if scaling else x
             return y, {"input_stride": stride_of(value)}
         shared, copies = {"may_be_private": not copies}, copies or 1
         y = self._buffer(Value(-(-value.width // GROUP) * RECORD), role, copies)
         stride = copies * self.capacity.max_rows * RECORD
-        self._emit(Kind.QUANTIZE, value, x, value, y=y, y_stride=stride, copies=copies, **shared, **self._norm(norm))
+        self._emit(Kind.QUANTIZE, value, x, value, y=y, y_stride=stride, copies=copies, **shared, **scaling)
         return y, {"x_stride": RECORD, "input_stride": stride, **shared}
 
     def _input(self, value: Value, out: Value, role: str) -> int:
@@ -164,6 +195,10 @@ class Lowering:
         if norm is None:
             return {}
         return {"scale": self._vector(norm.scale), "shift": self._vector(norm.shift), "epsilon": norm.epsilon}
+
+    def _factors(self, owner: Weight | Op) -> dict[str, int]:
+        factors = self.factors.get(owner)
+        return {} if factors is None else {"factors": self._vector(factors)}
 
     def _vector(self, values: torch.Tensor | None) -> int:
         if values is None:

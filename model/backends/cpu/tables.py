@@ -30,12 +30,13 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 
 # One op. `weight` is an offset into the packed weights, and `depth` is as stored there; rows are `stride` floats apart.
 # An op has `copies` rows for each of the step's, unless it is one expert's product, whose rows `routes` bounds.
+# `factors` even out the channels; see outliers.py.
 OP = _record(
     "kind selected x x_stride y y_stride input_stride may_be_private width depth"
     " weight positions next_linear bias activation gated residual"
-    " scale shift key_scale layer window over_input mean"
+    " scale shift key_scale key_shift factors layer window over_input mean"
     " copies routes picks top_k renormalized",
-    "epsilon score_scale",
+    "epsilon key_epsilon score_scale",
 )
 
 # What stays the same in every step, where the Result goes, and the step's Batch.

@@ -52,17 +52,45 @@ def embed(
 
 
 @triton.jit
+def norm_heads(
+    own: Tensor,
+    other: Tensor,
+    at: Tensor,
+    partner: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    epsilon: Tensor,
+    SIZE: tl.constexpr,
+) -> Tensor:
+    """Norm each head, if there is a `scale`. `other` holds the same heads in the order of `partner`."""
+    if scale is not None:
+        if shift is not None:
+            mean = tl.sum(own, 1, keep_dims=True) / SIZE
+            own, other = tl.where(at < SIZE, own - mean, 0.0), other - mean
+        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + epsilon)
+        own *= factor * tl.load(scale + at, at < SIZE, 0.0)
+        other *= factor * tl.load(scale + partner)
+        if shift is not None:
+            own += tl.load(shift + at, at < SIZE, 0.0)
+            other += tl.load(shift + partner)
+    return own, other
+
+
+@triton.jit
 def rotate_and_store(
     out: Tensor,
     x: Tensor,
     cache: Tensor,  # this layer's, in block 0
     rotations: Tensor,
     query_scale: Tensor,
+    query_shift: Tensor,
     key_scale: Tensor,
+    key_shift: Tensor,
     positions: Tensor,
     tables: Tensor,
     blocks: Tensor,
-    epsilon: float,
+    query_epsilon: float,
+    key_epsilon: float,
     OUT_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -82,10 +110,9 @@ def rotate_and_store(
         x += row * X_STRIDE
         start = tl.where(is_query, head * GROUP + member, KV_HEADS * GROUP + head) * SIZE
         own, other = tl.load(x + start + at, inside, 0.0), tl.load(x + start + partner, inside, 0.0)
-        if query_scale is not None:
-            factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + epsilon)
-            own *= factor * tl.where(is_query, tl.load(query_scale + at, in_head), tl.load(key_scale + at, in_head))
-            other *= factor * tl.where(is_query, tl.load(query_scale + partner), tl.load(key_scale + partner))
+        queries, other_queries = norm_heads(own, other, at, partner, query_scale, query_shift, query_epsilon, SIZE)
+        key, other_key = norm_heads(own, other, at, partner, key_scale, key_shift, key_epsilon, SIZE)
+        own, other = tl.where(is_query, queries, key), tl.where(is_query, other_queries, other_key)
         if rotations is not None:
             angles = rotations + position * SIZE + at % (SIZE // 2)
             own = own * tl.load(angles) + tl.where(at < SIZE // 2, -other, other) * tl.load(angles + SIZE // 2)

@@ -11,9 +11,23 @@ from redpoll.model.backends.cuda import attention, linear, sampling
 from redpoll.model.backends.cuda import rows as by_row
 from redpoll.model.backends.cuda.launch import Card, Launch
 from redpoll.model.backends.cuda.staging import RESULT, SAMPLE, Layout
+from redpoll.model.backends.progress import with_progress
 from redpoll.model.batch import Capacity
 from redpoll.model.checkpoint import Weight
-from redpoll.model.program import Activation, Attend, Embed, Experts, Linear, Normalize, Op, Pool, Program, Store, Value
+from redpoll.model.program import (
+    Activation,
+    Attend,
+    Embed,
+    Experts,
+    Linear,
+    Norm,
+    Normalize,
+    Op,
+    Pool,
+    Program,
+    Store,
+    Value,
+)
 from redpoll.model.quantize import GROUP, quantize
 
 BLOCK_SIZE, STRANDS = attention.BLOCK_SIZE.value, attention.STRANDS.value
@@ -90,7 +104,8 @@ class Lowering:
             self.results = self.buffers[program.logits].view(torch.int32)
 
     def load_weights(self) -> None:
-        for weight, tensor in self.weights.items():
+        for weight in with_progress(self.weights):
+            tensor = self.weights[weight]
             if self.steps:
                 values, steps = quantize(weight.read().to(self.device))
                 tensor.copy_(values.flatten(1)[:, : weight.depth])
@@ -221,13 +236,19 @@ class Lowering:
             (rows, self.program.num_kv_heads),
             **self._heads(op),
             rotations=self.rotations,
-            query_scale=self._vector(op.query_norm.scale if op.query_norm else None),
-            key_scale=self._vector(op.key_norm.scale if op.key_norm else None),
-            epsilon=op.key_norm.epsilon if op.key_norm else 0.0,
+            **self._head_norm("query", op.query_norm),
+            **self._head_norm("key", op.key_norm),
             OUT_STRIDE=stride_of(op.out),
             X_STRIDE=stride_of(op.x),
             MEMBERS=triton.next_power_of_2(self.group + 1),
         )
+
+    def _head_norm(self, name: str, norm: Norm | None) -> dict[str, Any]:
+        return {
+            f"{name}_scale": self._vector(norm.scale if norm else None),
+            f"{name}_shift": self._vector(norm.shift if norm else None),
+            f"{name}_epsilon": norm.epsilon if norm else 0.0,
+        }
 
     def _attend(self, op: Attend, rows: int, split: bool) -> Launch:
         stage_bytes = 2 * attention.KEYS.value * self.padded_head * self.cache.itemsize
