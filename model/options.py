@@ -22,3 +22,6 @@ class BackendOptions:
     gpu_memory_fraction: float = 0.9
     num_later_models: int = 0  # that will share the memory
     later_bytes: int = 0  # for their weights
+    # Unlike max_context and cache_tokens, these give way to the model's limit and to the memory.
+    context_cap: int | None = None
+    cache_cap: int | None = None

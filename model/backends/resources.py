@@ -12,6 +12,7 @@ from redpoll.model.program import Program
 from redpoll.model.quantize import GROUP
 
 GIB = 2**30
+LARGEST_SHARE = 0.75  # of the memory that the weights leave, for one context: buffers and requests need some too
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -51,6 +52,16 @@ def bytes_of_weights(program: Program, options: BackendOptions, item_size: int) 
     return int(size * sum(weight.width * weight.depth for weight in program.weights))
 
 
+def check_weights_fit(weight_bytes: int, free_bytes: int, options: BackendOptions) -> None:
+    if weight_bytes < free_bytes:
+        return
+    remedy = "--quantize int8, which halves them" if options.quantize == "none" else "a smaller model"
+    raise StartupError(
+        f"not enough memory: the weights need {weight_bytes / GIB:.2f} GiB and {free_bytes / GIB:.2f} GiB is free;"
+        f" try {remedy}"
+    )
+
+
 def plan_capacity(
     program: Program,
     options: BackendOptions,
@@ -63,30 +74,35 @@ def plan_capacity(
     cache_share: float,
     block_bytes: int = 0,  # if a block holds more than its keys and values
 ) -> Capacity:
-    """Size the cache at `cache_share` of what the weights leave. One full context must always fit."""
-    context = options.max_context or program.max_positions
+    """Size the cache at `cache_share` of what the weights leave, or more if one context needs it.
+
+    One full context must always fit. Unless the operator chose its length, it shrinks until it does.
+    """
+    context = options.max_context or min(program.max_positions, options.context_cap or program.max_positions)
     if context > program.max_positions:
         raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
     weight_bytes = bytes_of_weights(program, options, item_size) + options.later_bytes
-    cache_share /= 1 + options.num_later_models
     block_bytes = (
         block_bytes or item_size * 2 * program.num_layers * program.num_kv_heads * program.head_size * block_size
     )
+    check_weights_fit(weight_bytes + block_bytes, free_bytes, options)
     fitting = (free_bytes - weight_bytes) // block_bytes
-    if fitting < 1:
-        raise StartupError(
-            f"not enough memory: the weights need {weight_bytes / GIB:.2f} GiB and {free_bytes / GIB:.2f} GiB is free"
-        )
+    own_part = fitting / (1 + options.num_later_models)
     one_context = -(-context // block_size)
     if options.cache_tokens:
         num_blocks = -(-options.cache_tokens // block_size)
         if num_blocks > fitting:
             raise StartupError(f"not enough memory for that cache: use --cache-tokens {fitting * block_size} or less")
     else:
-        num_blocks = min(fitting, max(one_context, min(int(fitting * cache_share), 2 * max_samples * one_context)))
+        most = fitting if options.max_context else max(int(own_part * max(cache_share, LARGEST_SHARE)), 1)
+        useful = options.cache_cap // block_size if options.cache_cap else 2 * max_samples * one_context
+        usual = min(int(own_part * cache_share), useful)
+        num_blocks = min(most, max(one_context, usual))
     if num_blocks < one_context:
         tokens = num_blocks * block_size
-        raise StartupError(f"the cache has no memory for a context of {context} tokens: use --max-context {tokens}")
+        if options.max_context:
+            raise StartupError(f"the cache has no memory for a context of {context} tokens: use --max-context {tokens}")
+        context = tokens
     has_encoder = program.num_encoder_ops > 0
     max_rows = max(options.step_tokens or max_rows, context * has_encoder)  # an encoder's input is never cut up
     return Capacity(context, block_size, num_blocks, max_rows, min(max_samples, max_rows), has_encoder)
