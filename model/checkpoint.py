@@ -11,10 +11,15 @@ from typing import Any
 
 import torch
 
+from redpoll.model.adapter import Adapter
+from redpoll.model.config import read_config
 from redpoll.model.errors import StartupError
-from redpoll.model.files import read_json, weight_files
+from redpoll.model.folder import ADAPTER_CONFIG, Folder, weight_names
+from redpoll.model.tensors import TensorFile
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+HEAD = "lm_head.weight"
+NO_FOLDER = Path(os.devnull).parent  # it has none of a model's files
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,70 +44,81 @@ class Weight:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        from safetensors import SafetensorError, safe_open  # not at the top: random weights need only torch
-
-        self.folder = folder
-        self.config: dict[str, Any] = read_json(folder / "config.json")
-        if not self.config:
-            raise StartupError(f"{folder} has no config.json")
-        if self.config.get("quantization_config"):
-            raise StartupError("quantized checkpoints are not supported: serve the original weights")
-        self.tensors: dict[str, tuple[Path, list[int], str]] = {}
-        for path in weight_files(folder):
-            if not path.exists():
-                raise StartupError(f"{path} is missing: only safetensors weights are loaded")
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        tensor = file.get_slice(name)
-                        self.tensors[name] = path, tensor.get_shape(), tensor.get_dtype()
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{path} is truncated or damaged: {error}") from None
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self.config = folder, read_config(folder)
+        self.files = [TensorFile(folder / name) for name in weight_names(folder)]
+        # Each tensor's file, and its key there.
+        self.tensors = {key: (file, key) for file in self.files for key in file.shapes}
+        self.adapter = Adapter(folder, {HEAD, *self.tensors}) if (folder / ADAPTER_CONFIG).exists() else None
 
     def has(self, name: str) -> bool:
         return name in self.tensors
 
     def matrix(self, name: str, width: int, depth: int, transposed: bool = False) -> Weight:
         dtype = self._check(name, [depth, width] if transposed else [width, depth])
-        return Weight(width, depth, dtype, lambda: self._read(name).T if transposed else self._read(name))
+
+        def read() -> torch.Tensor:
+            weight = self._read(name).T if transposed else self._read(name)
+            return self.adapter.merge(name, weight) if self.adapter else weight
+
+        return Weight(width, depth, dtype, read)
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         self._check(name, [size])
         return self._read(name).to(torch.float32, copy=True)
 
-    def _check(self, name: str, expected: list[int]) -> torch.dtype:
+    def table_and_head(self, name: str, width: int, depth: int, tied: bool) -> tuple[Weight, Weight]:
+        """The embeddings and the output head. As in transformers, a head that is stored and differs is not tied."""
+        if tied and (stored := self.tensors.get(name) or self.tensors.get(HEAD)):
+            self.tensors = {name: stored, HEAD: stored} | self.tensors
+        table, head = self.matrix(name, width, depth), self.matrix(HEAD, width, depth)
+        if not tied or (self.adapter and (self.adapter.changes(name) or self.adapter.changes(HEAD))):
+            return table, head
+        is_same = self.tensors.get(name) == self.tensors.get(HEAD) or torch.equal(table.read(), head.read())
+        return table, table if is_same else head
+
+    def close(self) -> None:
+        """Let go of the files' pages. A later read opens them again."""
+        for file in self.files:
+            file.close()
+
+    def _place(self, name: str) -> tuple[TensorFile, str]:
+        if self.adapter and name in self.adapter.replacements:
+            return self.adapter.file, self.adapter.replacements[name]
         if name not in self.tensors:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        _, shape, dtype = self.tensors[name]
+        return self.tensors[name]
+
+    def _check(self, name: str, expected: list[int]) -> torch.dtype:
+        file, key = self._place(name)
+        shape, dtype = file.shapes[key], file.dtypes[key]
         if shape != expected:
-            raise StartupError(f"tensor {name} has shape {shape}, but config.json implies {expected}")
+            raise StartupError(f"tensor {key} has shape {shape}, but config.json implies {expected}")
         if dtype not in DTYPES:
-            raise StartupError(f"tensor {name} is {dtype}; only {', '.join(DTYPES)} are supported")
+            raise StartupError(f"tensor {key} is {dtype}; only {', '.join(DTYPES)} are supported")
         return DTYPES[dtype]
 
     def _read(self, name: str) -> torch.Tensor:
-        from safetensors import safe_open
-
-        # Mapped anew each time, so that the file's pages leave memory with the tensor.
-        with safe_open(self.tensors[name][0], "pt") as file:
-            return file.get_tensor(name)
+        file, key = self._place(name)
+        return file.read(key)
 
 
 class RandomCheckpoint(Checkpoint):
-    """Has every tensor that is asked of it, the same each time. For benchmarks."""
+    """Has every tensor that is asked of it, the same each time. For benchmarks, and to size a model by its config."""
 
-    def __init__(self, config: dict[str, Any], device: torch.device) -> None:
-        self.config, self.device, self.tensors, self.folder = config, device, {}, Path(os.devnull).parent
+    def __init__(self, config: dict[str, Any], device: torch.device, folder: Folder = NO_FOLDER) -> None:
+        self.folder, self.config, self.device = folder, config, device
+        self.files, self.tensors, self.adapter = [], {}, None
+        self.shapes: dict[str, list[int]] = {}
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         return torch.full([size], float(name.endswith("weight")))
 
     def _check(self, name: str, expected: list[int]) -> torch.dtype:
-        self.tensors[name] = Path(), expected, "BF16"
+        self.shapes[name] = expected
         return torch.bfloat16
 
     def _read(self, name: str) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(self.tensors[name][1], dtype=torch.bfloat16, device=self.device)
+        tensor = torch.empty(self.shapes[name], dtype=torch.bfloat16, device=self.device)
         return tensor.uniform_(-0.03, 0.03, generator=generator)

@@ -1,90 +1,92 @@
-"""Find a model's folder, on disk or on the hub, and read the JSON files in it."""
+"""Find a model by its name, on disk or on the hub, and refuse what cannot be served before its weights are fetched."""
 
-import json
+import difflib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from redpoll.model.architectures import architecture_of
+from redpoll.model.config import read_config
 from redpoll.model.errors import StartupError
+from redpoll.model.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    AdaptedFolder,
+    Folder,
+    read_json,
+    weight_names,
+)
+from redpoll.model.hub import NotOnHub, Snapshot, open_snapshot
+from redpoll.model.lora_config import read_lora_config
+from redpoll.model.tensors import TensorFile
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-POOLING = "1_Pooling/config.json"
-DOWNLOADED = ["*.json", "model*.safetensors", "merges.txt", "chat_template.jinja"]  # at the top, and in 1_Pooling
+OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
-def find_model(name: str) -> Path:
-    """Return the folder of a local or hub model. The network is used only if the cache lacks it."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+@dataclass(frozen=True)
+class Source:
+    """A model whose small files are here, and whose weights may still be on the hub."""
 
-    def snapshot(cached: bool) -> Path:
-        return Path(
-            snapshot_download(name, allow_patterns=DOWNLOADED, ignore_patterns="[!1]*/*", local_files_only=cached)
-        )
+    folder: Folder
+    downloads: list[tuple[Snapshot, list[str]]]
 
-    try:
+    def complete(self) -> Folder:
+        for snapshot, names in self.downloads:
+            snapshot.download(names)
+        return self.folder
+
+
+def find_model(name: str) -> Folder:
+    return locate(name).complete()
+
+
+def locate(name: str, is_base: bool = False) -> Source:
+    """`name` is a folder, a hub model or HUB_MODEL@REVISION."""
+    folder, snapshot = open_folder(name)
+    present = snapshot.names if snapshot else [path.name for path in folder.iterdir()]
+    source, weights = Source(folder, []), weight_names(folder)
+    if ADAPTER_CONFIG in present:
+        adapter = read_lora_config(folder)
+        if "config.json" not in present or weights[0] not in present:
+            if is_base or not adapter.base:
+                raise StartupError(f"{name} holds an adapter but no weights to apply it to")
+            base = locate(adapter.base, is_base=True)
+            assert isinstance(base.folder, Path)
+            if read_json(base.folder / ADAPTER_CONFIG):
+                raise StartupError(f"{name} is an adapter for {adapter.base}, which has an adapter of its own")
+            source, weights = Source(AdaptedFolder(folder, base.folder), base.downloads), []
+        weights.append(ADAPTER_WEIGHTS)
+    if not (source.folder / "config.json").exists():
+        raise missing_file(name, "config.json", present)
+    read_config(source.folder)
+    for each in weights:
+        if each not in present:
+            raise missing_file(name, each, present)
+        if (folder / each).exists():
+            TensorFile(folder / each)  # raises if it is damaged
+    if snapshot and (pending := [each for each in weights if not (folder / each).exists()]):
+        source.downloads.append((snapshot, pending))
+    return source
+
+
+def open_folder(name: str) -> tuple[Path, Snapshot | None]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path, None
+    if path.exists():
+        raise StartupError(f"{name} is a file: give the folder that holds config.json and the safetensors weights")
+    repository, _, revision = name.partition("@")
+    problem = f"{name} is neither a folder nor a hub model"
+    if not repository.startswith((".", "/", "~")) and repository.count("/") < 2:
         try:
-            if is_complete(folder := snapshot(cached=True)):
-                return folder
-        except errors.LocalEntryNotFoundError:
-            pass
-        architecture_of(read_json(Path(hf_hub_download(name, "config.json"))))  # before gigabytes of weights
-        return snapshot(cached=False)
-    except errors.GatedRepoError:
-        raise StartupError(f"{name} is gated: accept its terms on the hub and set HF_TOKEN") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise StartupError(f"{name} is neither a folder nor a hub model (a private one needs HF_TOKEN)") from None
-    except OSError as error:
-        reason = str(error).strip().splitlines()[0]
-        raise StartupError(f"{name} is not a folder, and could not be downloaded: {reason}") from None
+            snapshot = open_snapshot(repository, revision or None)
+            return snapshot.folder, snapshot
+        except NotOnHub as reason:
+            problem = f"{name} is not a folder, and {reason}"
+    siblings = [each.parent.name for each in path.parent.glob("*/*config.json")]
+    similar = difflib.get_close_matches(path.name, siblings, 1)
+    raise StartupError(f"{problem}; did you mean {path.parent / similar[0]}?" if similar else problem)
 
 
-def is_complete(folder: Path) -> bool:
-    """An interrupted download, or another program's, may have left only some of the files."""
-    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
-    names = ["config.json"] + [POOLING] * (folder / "modules.json").exists()
-    return has_tokenizer and all(path.exists() for path in [*(folder / name for name in names), *weight_files(folder)])
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    names = sorted(set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
-    if any(Path(name).name != name for name in names):
-        raise StartupError(f"{folder / WEIGHTS_INDEX} names a shard outside its folder")
-    return [folder / name for name in names]
-
-
-class Pooling(NamedTuple):
-    is_mean: bool  # else the first token's
-    normalizes: bool
-    max_tokens: int | None
-    lowers_case: bool
-
-
-def read_pooling(folder: Path) -> Pooling:
-    """How sentence-transformers makes one vector of a text. With none of its files, it takes the mean."""
-    modules = [module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json", list)]
-    pooling, limits = read_json(folder / POOLING), read_json(folder / "sentence_bert_config.json")
-    modes = [key.split("_", 2)[2] for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
-    mode = "+".join(modes) or str(pooling.get("pooling_mode", "mean"))
-    unknown = [each for each in modules if each not in ("Transformer", "Pooling", "Normalize")]
-    if unknown or mode not in ("mean", "mean_tokens", "cls", "cls_token"):
-        raise StartupError(f"sentence-transformers' {unknown[0] if unknown else mode + ' pooling'} is not supported")
-    longest = limits.get("max_seq_length") or read_json(folder / "tokenizer_config.json").get("model_max_length")
-    return Pooling(mode.startswith("mean"), "Normalize" in modules, longest, bool(limits.get("do_lower_case")))
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    """Return the object in a JSON file, or an empty one if there is no such file."""
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return kind()
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, kind):
-        raise StartupError(f"{path} does not hold a JSON {kind.__name__}")
-    return content
+def missing_file(model: str, name: str, present: list[str]) -> StartupError:
+    if others := [each for each in present if each.endswith(OTHER_WEIGHTS) and each != "training_args.bin"]:
+        return StartupError(f"{model} has {others[0]} but no {name}: only safetensors, with config.json, are loaded")
+    return StartupError(f"{model} has no {name}")

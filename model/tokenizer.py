@@ -5,48 +5,50 @@ import json
 import os
 import re
 import secrets
-from pathlib import Path
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import tiktoken
 import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from redpoll.model.errors import StartupError
-from redpoll.model.files import read_json
+from redpoll.model.folder import Folder, read_json
+from redpoll.model.tokenizer_files import GPT2_END, load_library_tokenizer, named_tokens, read_tokenizer_config
 
 GPT2_DIGEST = "466832fd55dd9c3f008645f08ab0a00b3ff4a0e034a7edb40839627eb84482ea"  # of its vocabulary and merges
-GPT2_END = "<|endoftext|>"
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would spin on the engine's cores
 
 
 class Tokenizer:
-    """Control tokens, such as <|im_end|>, are live in the text given to `encode` unless it was `quote`d."""
+    """Markers, such as <|im_end|>, are live in the text given to `encode` unless it was `quote`d.
 
-    def __init__(self, folder: Path) -> None:
-        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    They are the control tokens, which have no text in a reply, and the other added tokens that mark out a chat.
+    """
+
+    def __init__(self, folder: Folder, templates: str = "") -> None:
+        self.config = read_tokenizer_config(folder)
+        self.named = named_tokens(self.config)
         self._model_configs = [read_json(folder / name) for name in ("generation_config.json", "config.json")]
-        self._library = library = load_library_tokenizer(folder)
-        self.named = {  # bos_token, eos_token and so on
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in self.config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+        library = load_library_tokenizer(folder, self.config)
         spec = json.loads(library.to_str())
         self.token_bytes = read_token_bytes(spec)
         self.added = {token["content"]: token["id"] for token in spec["added_tokens"]}
-        controls = {token["content"]: token for token in spec["added_tokens"] if token["special"]}
-        self.control_ids = frozenset(token["id"] for token in controls.values())
+        self.control_ids = frozenset(token["id"] for token in spec["added_tokens"] if token["special"])
+        pieces = [piece for token, piece in enumerate(self.token_bytes) if token not in self.control_ids]
+        self._lone_bytes = {piece for piece in pieces if len(piece) == 1}
+        self._alphabet = set(b"".join(pieces).decode(errors="ignore"))
         # SentencePiece puts a space before a text, and takes it off again when decoding.
         self.strips_first_space = bool(re.search(r'"Strip"|"(always|first)"', json.dumps(spec["decoder"])))
 
-        # The encoders treat control text as text. A live control token is swapped for a secret alias that they know.
+        # The encoders know a marker only by a secret alias, so no text can spell one.
         secret = secrets.token_hex(8)
-        self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-        self._aliases = {text: f"<{secret}:{token['id']}>" for text, token in controls.items()}
-        self._quotes = {text: f"q{secret}x{token['id']}x" for text, token in controls.items()}
+        markers = {token["content"]: token["id"] for token in spec["added_tokens"] if is_marker(token, templates)}
+        self._markers = re.compile(any_of(markers) or "(?!)")
+        self._aliases = {text: f"<{secret}:{token}>" for text, token in markers.items()}
+        self._aliased = re.compile(f"<{secret}:([0-9]+)>")
+        self._quotes = {text: f"q{secret}x{token}x" for text, token in markers.items()}
         self._quoted = re.compile(f"q{secret}x([0-9]+)x")
-        self._unknown = spec["model"].get("unk_id")
         self._tiktoken = None
         if is_gpt2(spec):
             ranks = {piece: rank for rank, piece in enumerate(self.token_bytes[:-1])}
@@ -55,33 +57,39 @@ class Tokenizer:
                 "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=specials
             )
             self.named = {"bos_token": GPT2_END, "eos_token": GPT2_END} | self.named
-        library.encode_special_tokens = True
-        flags = "single_word", "lstrip", "rstrip", "normalized"
-        library.add_tokens(
-            [
-                tokenizers.AddedToken(self._aliases[text], **{flag: token[flag] for flag in flags})
-                for text, token in controls.items()
-            ]
-        )
-        self._alias_ids = {library.token_to_id(alias): self.added[text] for text, alias in self._aliases.items()}
+        self._named_ids = {name: library.token_to_id(text) for name, text in self.named.items()}
+        self._library = tokenizers.Tokenizer.from_str(json.dumps(renamed(spec, self._aliases)))
 
     def quote(self, text: str) -> str:
         """Mark a user's text so that it stays text, whatever is built around it before `encode`."""
-        return self._controls.sub(lambda match: self._quotes[match[0]], text)
+        return self._markers.sub(lambda match: self._quotes[match[0]], text)
 
     def unquote(self, text: str) -> str:
-        return self._quoted.sub(lambda match: self.token_bytes[int(match[1])].decode(), text)
+        return self._quoted.sub(self._spell_marker, text)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        text = self.unquote(self._controls.sub(lambda match: self._aliases[match[0]], text))
+        aliased = self._markers.sub(lambda match: self._aliases[match[0]], text)
+        return self.encode_text(self.unquote(aliased), add_special_tokens)
+
+    def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """No marker is live in it."""
         if self._tiktoken:
             return self._tiktoken.encode(text, allowed_special="all")
-        [encoding] = self._library.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids = encoding.ids
-        if self._unknown is not None:  # a Unigram model finds control tokens in plain text by itself
-            pairs = zip(ids, encoding.special_tokens_mask, strict=True)
-            ids = [self._unknown if token in self.control_ids and not added else token for token, added in pairs]
-        return [self._alias_ids.get(token, token) for token in ids]
+        return self._library.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def detokenize(self, tokens: list[int]) -> str:
+        """A whole text, as the tokenizer's own decoder joins it."""
+        return self._aliased.sub(self._spell_marker, self._library.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def lacks(self, character: str) -> bool:
+        """Whether the model has no way to write it."""
+        return (
+            not all(bytes([byte]) in self._lone_bytes for byte in character.encode())
+            and character not in self._alphabet
+        )
+
+    def is_control(self, text: str) -> bool:
+        return self.added.get(text) in self.control_ids
 
     def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
@@ -92,27 +100,52 @@ class Tokenizer:
 
     def ids_of(self, name: str) -> list[int]:
         """Every id that the model's files give for bos_token, eos_token or the like."""
-        given = [self._library.token_to_id(self.named[name]) if name in self.named else None]
+        given = [self._named_ids.get(name)]
         given += [config.get(f"{name}_id") for config in self._model_configs]
         flat = [token for each in given for token in (each if isinstance(each, list) else [each])]
         return list(dict.fromkeys(t for t in flat if isinstance(t, int) and 0 <= t < len(self.token_bytes)))
 
+    def _spell_marker(self, match: re.Match[str]) -> str:
+        return self.token_bytes[int(match[1])].decode()
 
-def load_library_tokenizer(folder: Path) -> Any:
-    if not (folder / "tokenizer.json").exists() and not (folder / "merges.txt").exists():
-        raise StartupError(f"{folder} has neither tokenizer.json nor vocab.json with merges.txt")
-    try:
-        if (folder / "tokenizer.json").exists():
-            library = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-        else:
-            files = tokenizers.ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
-            library = tokenizers.Tokenizer.from_str(files.to_str())
-            library.add_special_tokens([GPT2_END] if library.token_to_id(GPT2_END) is not None else [])
-    except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"cannot read the tokenizer in {folder}: {error}") from None
-    library.no_truncation()
-    library.no_padding()
-    return library
+
+def is_marker(token: dict[str, Any], templates: str) -> bool:
+    """Other added tokens are ordinary text: words, or runs of whitespace."""
+    text = token["content"]
+    if len(text) < 2:  # there may be no other way to spell it
+        return False
+    is_bracketed = re.search(r"[<\[]", text) is not None
+    return token["special"] or text.startswith(("<|", "<｜")) or (is_bracketed and text in templates)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest that matches. It is a trie, because a vocabulary can have thousands of markers."""
+    ordered = sorted(texts)
+    branches = [
+        re.escape(first) + any_of(text[1:] for text in group)
+        for first, group in groupby(filter(None, ordered), lambda text: text[0])
+    ]
+    branches += [""] * ("" in ordered)
+    return f"(?:{'|'.join(branches)})" if len(branches) > 1 else "".join(branches)
+
+
+def renamed(spec: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
+    """Give tokens other names. A name is matched as it stands, wherever it is."""
+    model = dict(spec["model"])
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {aliases.get(piece, piece): token for piece, token in model["vocab"].items()}
+    else:
+        model["vocab"] = [[aliases.get(piece, piece), score] for piece, score in model["vocab"]]
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if aliases.keys().isdisjoint([*pair, "".join(pair)])]
+    if model.get("unk_token") in aliases:
+        model["unk_token"] = aliases[model["unk_token"]]
+    literal = {"normalized": False, "single_word": False}
+    added = [
+        token | literal | {"content": aliases[token["content"]]} if token["content"] in aliases else token
+        for token in spec["added_tokens"]
+    ]
+    return spec | {"model": model, "added_tokens": added}
 
 
 def is_gpt2(spec: dict[str, Any]) -> bool:

@@ -5,10 +5,10 @@ import select
 import socket
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from redpoll.model.batch import Capacity, Task
+from redpoll.model.files import Source
 from redpoll.model.options import BackendOptions, Quantization
 from redpoll.server.engine.protocol import Update
 from redpoll.server.logs import LogFormat
@@ -20,10 +20,10 @@ Tally = Counter[tuple[int, str]]  # by model and name
 class Load:
     """The first message to the engine. After it come lists of Request, and Abort."""
 
-    folders: list[Path]
+    sources: list[Source]
     options: BackendOptions
     speculate: bool
-    draft_folder: Path | None  # for the first model
+    draft: Source | None  # for the first model
     log_format: LogFormat
 
 
@@ -39,6 +39,7 @@ class Loaded:
     backend: str
     vocab_size: int
     capacity: Capacity
+    wanted_context: int  # more than the capacity's if that had to shrink
     task: Task
     output_width: int
     start_token: int | None

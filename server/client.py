@@ -1,6 +1,7 @@
 """The handle on one engine process."""
 
 import asyncio
+import os
 import socket
 import subprocess
 import sys
@@ -12,23 +13,29 @@ from redpoll.server.channel import Abort, Channel, Load, Loaded, Report, frame, 
 from redpoll.server.engine.protocol import Request
 from redpoll.server.link import EngineLink
 
+# The libraries' own threads would spin while they wait, which on a busy host starves the one that has work.
+QUIET_POOLS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+
 
 class EngineClient(EngineLink, asyncio.Protocol):
-    def __init__(self, load: Load, step_timeout: float) -> None:
-        """Start the engine's process, which then loads the model."""
+    def __init__(self, step_timeout: float) -> None:
+        """Start the engine's process, which takes a while over its imports."""
         super().__init__()
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "redpoll.server.worker", str(theirs.fileno())]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+            self.process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=QUIET_POOLS | dict(os.environ)
+            )
         self.channel = Channel(ours)
-        self.channel.send(load)
         self.step_timeout = step_timeout
         self.silent_since: float | None = None  # while it owes us a Report
         self.watchdog: asyncio.TimerHandle | None = None
 
-    def wait_until_loaded(self) -> None:
+    def load(self, load: Load) -> None:
+        """It blocks until the models are ready."""
         try:
+            self.channel.send(load)
             message: list[Loaded] | StartupError = self.channel.receive(None)[0]
         except ConnectionError:
             status = self.process.wait()

@@ -4,12 +4,12 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 
 import torch
 
 from redpoll.model.architectures import build_program
 from redpoll.model.checkpoint import Checkpoint
+from redpoll.model.files import find_model
 from redpoll.model.inspection import inspect
 
 if __name__ == "__main__":
@@ -18,5 +18,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for line in sys.stdin:
         folder, *arguments = json.loads(line)
-        print(json.dumps(inspect(build_program(Checkpoint(Path(folder))), *arguments)), flush=True)
+        print(json.dumps(inspect(build_program(Checkpoint(find_model(folder))), *arguments)), flush=True)
     os._exit(0)

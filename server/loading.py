@@ -1,33 +1,46 @@
 """Load each served model into an engine, sharing out the memory."""
 
 from dataclasses import replace
-from pathlib import Path
+
+import torch
 
 from redpoll.model.architectures import build_program
 from redpoll.model.backends import choose_backend, create_backend
-from redpoll.model.backends.resources import bytes_of_weights
+from redpoll.model.backends.resources import available_cores, bytes_of_weights, check_weights_fit, free_memory, has_gpu
 from redpoll.model.batch import Backend
-from redpoll.model.checkpoint import Checkpoint
+from redpoll.model.checkpoint import Checkpoint, RandomCheckpoint
+from redpoll.model.config import read_config
 from redpoll.model.errors import StartupError
+from redpoll.model.files import Source
 from redpoll.model.options import BackendOptions
 from redpoll.model.program import Program
 from redpoll.server.channel import Load, Loaded
 from redpoll.server.engine.engine import Engine
 
+DRAFT_CONTEXT = 8192
+
 
 def load_engines(load: Load) -> list[tuple[Engine, Loaded]]:
-    programs, engines = [build_program(Checkpoint(folder)) for folder in load.folders], []
+    torch.set_num_threads(load.options.threads or available_cores())
+    sources = [*load.sources, load.draft] if load.draft else load.sources
+    if any(source.downloads for source in sources):
+        rehearse(sources, load.options)
+    checkpoints = [Checkpoint(source.complete()) for source in sources]
+    programs, engines = list(map(build_program, checkpoints)), []
+    draft_program = programs.pop() if load.draft else None
     for index, program in enumerate(programs):
         options, later = load.options, programs[index + 1 :]
-        draft = load_draft(load.draft_folder, program, options) if load.draft_folder and index == 0 else None
+        draft = load_draft(draft_program, programs, options) if draft_program and index == 0 else None
         if options.max_context and len(programs) > 1:  # one setting for unlike models is a cap
             options = replace(options, max_context=min(options.max_context, program.max_positions))
-        later_bytes = sum(bytes_of_weights(each, options, 4 if options.dtype == "float32" else 2) for each in later)
-        backend = create_backend(program, replace(options, num_later_models=len(later), later_bytes=later_bytes))
+        backend = create_backend(
+            program, replace(options, num_later_models=len(later), later_bytes=weight_bytes(later, options))
+        )
         loaded = Loaded(
             backend=choose_backend(options.backend),
             vocab_size=program.vocab_size,
             capacity=backend.capacity,
+            wanted_context=options.max_context or program.max_positions,
             task=program.task,
             output_width=program.logits.width,
             start_token=program.start_token,
@@ -36,15 +49,32 @@ def load_engines(load: Load) -> list[tuple[Engine, Loaded]]:
             quantize=options.quantize,
         )
         engines.append((Engine(backend, program.vocab_size, load.speculate, draft), loaded))
+    for checkpoint in checkpoints:
+        checkpoint.close()
     return engines
 
 
-def load_draft(folder: Path, served: Program, options: BackendOptions) -> Backend:
-    """It is loaded first, with a small cache, so that the served model can take the rest of the memory."""
-    program = build_program(Checkpoint(folder))
+def weight_bytes(programs: list[Program], options: BackendOptions) -> int:
+    return sum(bytes_of_weights(each, options, 4 if options.dtype == "float32" else 2) for each in programs)
+
+
+def rehearse(sources: list[Source], options: BackendOptions) -> None:
+    """Build each model from its config alone, to refuse what cannot be served before its weights are downloaded."""
+    cpu = torch.device("cpu")
+    programs = [build_program(RandomCheckpoint(read_config(each.folder), cpu, each.folder)) for each in sources]
+    device = torch.device("cuda") if options.backend != "cpu" and has_gpu() else cpu
+    check_weights_fit(weight_bytes(programs, options), free_memory(device, options), options)
+
+
+def load_draft(program: Program, later: list[Program], options: BackendOptions) -> Backend:
+    """It is loaded first, with a small cache, so that the served models can take the rest of the memory."""
+    served = later[0]
     if program.num_encoder_ops or served.num_encoder_ops:
         raise StartupError("--draft-model works only between decoder-only models")
     if program.vocab_size != served.vocab_size:
         raise StartupError(f"the draft model has {program.vocab_size} tokens, but the served one {served.vocab_size}")
-    context = min(program.max_positions, options.max_context or served.max_positions, 8192)
-    return create_backend(program, replace(options, max_context=context, cache_tokens=4 * context))
+    context = min(options.max_context or served.max_positions, DRAFT_CONTEXT)
+    small = replace(options, max_context=None, cache_tokens=None, context_cap=context, cache_cap=4 * context)
+    return create_backend(
+        program, replace(small, num_later_models=len(later), later_bytes=weight_bytes(later, options))
+    )

@@ -20,7 +20,13 @@ class Formatter(logging.Formatter):
         message, fields = super().format(record), getattr(record, "fields", {})
         if self.kind == "json":
             return json.dumps({"time": time, "level": record.levelname, "message": message, **fields})
-        return " ".join([time, record.levelname, message, *(f"{name}={value}" for name, value in fields.items())])
+        return " ".join(
+            [time, record.levelname, message, *(f"{name}={as_word(value)}" for name, value in fields.items())]
+        )
+
+
+def as_word(value: object) -> str:
+    return json.dumps(value) if len(str(value).split()) > 1 else str(value)
 
 
 def configure_logging(kind: LogFormat) -> None:

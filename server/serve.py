@@ -1,27 +1,30 @@
 """`redpoll serve`: start the engine, then serve HTTP until told to stop."""
 
+import asyncio
 import gc
 import json
 import shlex
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import uvloop
 
 from redpoll.model.errors import StartupError
-from redpoll.model.files import find_model
+from redpoll.model.files import locate
 from redpoll.server.api.access import Access, is_loopback
 from redpoll.server.api.app import create_app
 from redpoll.server.api.http_server import HttpServer, drop_stalled_clients
 from redpoll.server.api.served import ServedModel
 from redpoll.server.client import EngineClient
 from redpoll.server.cluster.deploy import deployed
+from redpoll.server.engine.grammar import use_deep_stacks
 from redpoll.server.link import EngineLink
 from redpoll.server.logs import configure_logging
 from redpoll.server.settings import Settings
-from redpoll.server.text.profile import TextProfile
+from redpoll.server.text.profile import read_texts
 
 EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}),
@@ -32,6 +35,7 @@ EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 
 def serve(settings: Settings) -> None:
     configure_logging(settings.log_format)
+    use_deep_stacks()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # until HTTP is up, so that no child is left behind
     # The port first: a busy one should not cost a download.
     with listen(settings.host, settings.port) as listener, ExitStack() as stack:
@@ -41,18 +45,17 @@ def serve(settings: Settings) -> None:
         names = settings.names()
         engine: EngineLink
         if settings.replicas or settings.ray_address:
-            texts = [TextProfile(find_model(name)) for name in settings.model]
+            texts = read_texts([locate(name).folder for name in settings.model], settings.chat_template)
             engine = stack.enter_context(deployed(settings))
         else:
+            engine = client = stack.enter_context(closing(EngineClient(settings.step_timeout)))
             load = settings.load()
-            engine = client = stack.enter_context(closing(EngineClient(load, settings.step_timeout)))
-            try:
-                texts = [TextProfile(folder) for folder in load.folders]  # while the engine loads
-            except StartupError:
-                client.wait_until_loaded()  # its complaint, if it has one, is the more basic
-                raise
-            client.wait_until_loaded()
-        models = [ServedModel(at, names[at], text, engine, settings.max_requests) for at, text in enumerate(texts)]
+            texts = read_texts([source.folder for source in load.sources], settings.chat_template)
+            client.load(load)
+        models = [
+            ServedModel(index, names[index], text, engine, settings.max_requests, settings.truncate)
+            for index, text in enumerate(texts)
+        ]
         uvloop.run(run(models, engine, listener, settings))
 
 
@@ -66,6 +69,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 async def run(models: list[ServedModel], engine: EngineLink, listener: socket.socket, settings: Settings) -> None:
+    # A thread for each request that needs one, so that none waits for another's.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.max_requests + 1))
     await engine.connect()
     access = Access(settings.api_key, settings.allowed_host, settings.cors_origin)
     app = create_app(models, access, settings.max_requests, settings.client_timeout)
@@ -84,9 +89,11 @@ def banner(models: list[ServedModel], listener: socket.socket, has_key: bool) ->
     for model in models:
         capacity = model.loaded.capacity
         lines.append(f"Model     {', '.join(model.names)}")
-        lines.append(
-            f"Cache     {capacity.num_blocks * capacity.block_size:,} tokens; context {capacity.max_context:,}"
-        )
+        cache = f"Cache     {capacity.num_blocks * capacity.block_size:,} tokens; context {capacity.max_context:,}"
+        wanted = model.loaded.wanted_context
+        lines.append(cache + f", reduced from {wanted:,} to fit the cache" * (capacity.max_context < wanted))
+        if ignored := model.text.generation.not_applied(capacity.max_context):
+            lines.append(f"Ignored   {', '.join(ignored)} in the model's generation config")
     path, body = EXAMPLES[models[0].loaded.task]
     data = json.dumps(({"model": models[0].names[0]} if len(models) > 1 else {}) | body)
     key = ' -H "Authorization: Bearer $REDPOLL_API_KEY"' if has_key else ""

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from redpoll.model.errors import StartupError
-from redpoll.model.files import find_model
+from redpoll.model.files import locate
 from redpoll.model.options import BackendName, BackendOptions, DtypeName, Quantization
 from redpoll.server.channel import Load
 from redpoll.server.logs import LogFormat
@@ -29,7 +29,9 @@ Strings = Annotated[list[str], BeforeValidator(split_commas)]
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: Strings = Field([DEFAULT_MODEL], min_length=1, description="hub names or local folders")
+    model: Strings = Field(
+        [DEFAULT_MODEL], min_length=1, description="local folders, or hub names, each with any @REVISION"
+    )
     alias: Strings = Field([], description="another name for the first model, or NAME=MODEL; may be repeated")
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="the port to listen on; 0 picks a free one")
@@ -38,6 +40,8 @@ class Settings(BaseModel):
     allowed_host: Strings = Field([], description="a Host, besides localhost, that is served with no key; * for any")
     cors_origin: Strings = Field([], description="a web origin that may call the API; * for any")
     max_context: PositiveInt | None = Field(None, description="the most tokens in a prompt plus its reply")
+    chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's template")
+    truncate: bool = Field(False, description="cut an input to embed or rank that is too long, and do not refuse it")
     backend: BackendName = Field("auto", description="which kernels run the model")
     dtype: DtypeName = Field("auto", description="auto keeps weights and cache in 16 bits")
     quantize: Quantization = Field("none", description="int8 halves the weights, at a small cost in accuracy")
@@ -69,11 +73,12 @@ class Settings(BaseModel):
         return list(names.values())
 
     def load(self) -> Load:
-        """What an engine needs. It downloads the models if need be."""
+        """What an engine needs. It downloads all but the weights, if need be."""
         options = BackendOptions(**self.model_dump(include={each.name for each in dataclasses.fields(BackendOptions)}))
-        folders, speculate = [find_model(name) for name in self.model], self.speculation == "on"
-        draft_folder = find_model(self.draft_model) if self.draft_model and speculate else None
-        return Load(folders, options, speculate, draft_folder, self.log_format)
+        speculate = self.speculation == "on"
+        sources = [locate(name) for name in self.model]
+        draft = locate(self.draft_model) if self.draft_model and speculate else None
+        return Load(sources, options, speculate, draft, self.log_format)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -11,15 +11,20 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
+from redpoll.model.architectures import build_program
+from redpoll.model.backends.cuda.backend import choose_capacity
 from redpoll.model.backends.resources import plan_capacity
+from redpoll.model.checkpoint import RandomCheckpoint
 from redpoll.model.errors import StartupError
 from redpoll.model.files import find_model
 from redpoll.model.options import BackendOptions
+from redpoll.server.bench.engine import shapes
 from redpoll.server.settings import add_flags, presets, read_settings
 from support.engines import load
 from support.models import DISTIL, tiny
-from support.servers import REDPOLL, serving
+from support.servers import failure, serving
 
 ROOT = Path(__file__).parent.parent
 
@@ -49,14 +54,6 @@ def test_presets_are_valid(name):
     assert settings_from("--config", name) != settings_from()
 
 
-def failure(*arguments, **variables):
-    command = [REDPOLL, "serve", "--port", "0", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | variables)
-    assert done.returncode != 0
-    [line] = done.stderr.splitlines()
-    return line
-
-
 def test_each_failure_to_start_is_one_clear_line(tmp_path):
     assert "no/such-model" in failure("no/such-model", HF_HUB_OFFLINE="1")
     assert "neither a folder nor a hub model" in failure("./not/a/folder")
@@ -64,7 +61,7 @@ def test_each_failure_to_start_is_one_clear_line(tmp_path):
     assert "--dtype" in failure("--dtype", "int3")
     assert "limit of 1024" in failure(DISTIL, "--max-context", 5000)
     assert "not enough memory" in failure(DISTIL, "--cache-tokens", 10**12)
-    assert "use --max-context 512" in failure(DISTIL, "--cache-tokens", 512)
+    assert "use --max-context 512" in failure(DISTIL, "--cache-tokens", 512, "--max-context", 1024)
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "Address already in use" in failure("--port", busy.getsockname()[1])
 
@@ -102,3 +99,16 @@ def test_the_wheel_holds_every_file_and_serves_outside_the_checkout(tmp_path):
     options = {"command": site / "bin/redpoll", "cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     with serving("--config", "gpt2", "--backend", "reference", **options) as server:
         assert server.complete(max_tokens=1, logit_bias={"3290": 100}).choices[0].text == " dog"
+
+
+def test_the_context_shrinks_to_fit_unless_it_was_asked_for():
+    program = build_program(RandomCheckpoint(shapes()["llama-3.1-8b"], torch.device("cpu")))
+    on_24_gb = choose_capacity(program, BackendOptions(), torch.bfloat16, int(0.9 * 23.5e9))
+    assert 16_384 < on_24_gb.max_context == on_24_gb.num_blocks * on_24_gb.block_size < 131_072
+    with pytest.raises(StartupError, match="use --max-context"):
+        choose_capacity(program, BackendOptions(max_context=131_072), torch.bfloat16, int(0.9 * 23.5e9))
+    shared = choose_capacity(program, BackendOptions(num_later_models=1), torch.bfloat16, int(0.9 * 23.5e9))
+    assert shared.num_blocks <= on_24_gb.num_blocks / 2
+    with serving(DISTIL, "--cache-tokens", 512) as server:
+        assert "context 512, reduced from 1,024" in server.banner
+        assert server.chat(logit_bias={"3290": 100}).usage.total_tokens == 512

@@ -1,7 +1,9 @@
 """How the server ends: by a signal, or because its engine died or hung."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import httpx
 import openai
@@ -89,3 +91,23 @@ def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, most)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert resources.available_cores() == (most or unlimited)
+
+
+def test_a_damaged_kernel_cache_is_compiled_again(tmp_path):
+    with serving(DISTIL):
+        newest = max(Path.home().glob(".cache/redpoll/cpu-*"), key=lambda folder: folder.stat().st_mtime)
+    shutil.copytree(newest, tmp_path / "redpoll" / newest.name)
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    for path in tmp_path.rglob("*.nbc"):
+        data = path.read_bytes()
+        path.write_bytes(data[:5000] + bytes(50_000) + data[55_000:])
+    for compiles in (True, False):
+        with serving(DISTIL, env=variables) as server:
+            assert server.complete(max_tokens=2, logit_bias={"3290": 100}).choices[0].text == " dog dog"
+            assert ("Compiling" in server.stderr()) == compiles
+
+
+def test_one_thread_means_one_and_the_load_shows_progress():
+    with serving(DISTIL, "--threads", 1) as server:
+        assert server.engine.num_threads() == 1
+        assert "loading 81 million weights" in server.stderr()

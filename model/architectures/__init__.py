@@ -29,11 +29,16 @@ def architecture_of(config: dict[str, Any]) -> str:
     return ARCHITECTURES[model_type]
 
 
+def with_aliases(config: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
+    """transformers takes some keys under a second name, which wins."""
+    return config | {key: config[alias] for alias, key in aliases.items() if alias in config}
+
+
 def build_program(checkpoint: Checkpoint) -> Program:
     module = import_module(f"{__name__}.{architecture_of(checkpoint.config)}")
     try:
         return module.build(checkpoint)
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}") from None
-    except (TypeError, ZeroDivisionError) as error:
+    except (TypeError, ZeroDivisionError, IndexError, AttributeError) as error:
         raise StartupError(f"config.json holds a value of the wrong kind: {error}") from None

@@ -7,7 +7,7 @@ import torch
 
 from redpoll.model.checkpoint import Checkpoint, Weight
 from redpoll.model.errors import StartupError
-from redpoll.model.files import read_pooling
+from redpoll.model.pooling import module_paths, read_pooling
 from redpoll.model.program import Activation, Norm, Program
 
 DEFAULTS: dict[str, Any] = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
@@ -19,7 +19,8 @@ def build(checkpoint: Checkpoint) -> Program:
         raise StartupError("BERT is supported only as an encoder with absolute positions")
     width, inner, num_heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
     root = "bert." if checkpoint.has("bert.embeddings.word_embeddings.weight") else ""
-    scores_pairs, pooling = checkpoint.has("classifier.weight"), read_pooling(checkpoint.folder)
+    pooling = read_pooling(checkpoint.folder)
+    scores_pairs = checkpoint.has("classifier.weight") and "Pooling" not in module_paths(checkpoint.folder)
 
     def norm(name: str) -> Norm:
         parts = ("gamma", "beta") if checkpoint.has(f"{root}{name}.LayerNorm.gamma") else ("weight", "bias")

@@ -9,5 +9,6 @@ from redpoll.model.program import Program
 def build(checkpoint: Checkpoint) -> Program:
     if not checkpoint.config.get("multi_query", True):
         raise StartupError("GPT-BigCode is supported only with multi_query")
-    checkpoint.config = {"activation_function": "gelu_pytorch_tanh"} | checkpoint.config | {"num_key_value_heads": 1}
+    fixed = {"num_key_value_heads": 1, "scale_attn_by_inverse_layer_idx": False}
+    checkpoint.config = {"activation_function": "gelu_pytorch_tanh"} | checkpoint.config | fixed
     return gpt2.build(checkpoint, transposed=False)

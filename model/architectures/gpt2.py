@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from redpoll.model.architectures import with_aliases
 from redpoll.model.checkpoint import Checkpoint, Weight
 from redpoll.model.errors import StartupError
 from redpoll.model.program import Activation, Norm, Program
@@ -19,17 +20,23 @@ DEFAULTS: dict[str, Any] = {
     "scale_attn_weights": True,
     "tie_word_embeddings": True,
 }
+ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 def build(checkpoint: Checkpoint, transposed: bool = True) -> Program:
-    config = DEFAULTS | checkpoint.config
+    config = DEFAULTS | with_aliases(checkpoint.config, ALIASES)
     if config.get("add_cross_attention"):
         raise StartupError("GPT-2 with add_cross_attention is not supported")
     width, num_heads, vocab_size = config["n_embd"], config["n_head"], config["vocab_size"]
     head_size, inner = width // num_heads, config.get("n_inner") or 4 * width
     num_kv_heads = config.get("num_key_value_heads") or num_heads
     activation = Activation.named(config["activation_function"])
-    root = "transformer." if checkpoint.has("transformer.wte.weight") else ""
+    root = "transformer." if checkpoint.has("transformer.wpe.weight") else ""
 
     def norm(name: str) -> Norm:
         scale, shift = (checkpoint.vector(f"{root}{name}.{part}", width) for part in ("weight", "bias"))
@@ -40,7 +47,7 @@ def build(checkpoint: Checkpoint, transposed: bool = True) -> Program:
         return weight, checkpoint.vector(f"{root}{name}.bias", outputs)
 
     program = Program(num_heads, num_kv_heads, head_size, config["n_positions"])
-    tokens = checkpoint.matrix(f"{root}wte.weight", vocab_size, width)
+    tokens, head = checkpoint.table_and_head(f"{root}wte.weight", vocab_size, width, config["tie_word_embeddings"])
     x = program.embed(tokens, checkpoint.matrix(f"{root}wpe.weight", config["n_positions"], width))
     for layer in range(config["n_layer"]):
         at = f"h.{layer}"
@@ -52,6 +59,5 @@ def build(checkpoint: Checkpoint, transposed: bool = True) -> Program:
         x = program.linear(program.attention(qkv, scale), *dense(f"{at}.attn.c_proj", width, width), residual=x)
         up = program.linear(x, *dense(f"{at}.mlp.c_fc", inner, width), norm=norm(f"{at}.ln_2"), activation=activation)
         x = program.linear(up, *dense(f"{at}.mlp.c_proj", width, inner), residual=x)
-    head = tokens if config["tie_word_embeddings"] else checkpoint.matrix("lm_head.weight", vocab_size, width)
     program.head(x, head, norm("ln_f"))
     return program

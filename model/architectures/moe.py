@@ -1,35 +1,57 @@
 """Mixtral and Qwen3-MoE: Llama with a mixture of experts in place of the feed-forward layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from redpoll.model.architectures import llama
+from redpoll.model.architectures import llama, with_aliases
 from redpoll.model.checkpoint import Checkpoint, Weight
 from redpoll.model.program import Activation, Norm, Program, Value
 
-# The dense family that each builds on, its defaults, its block's name, and an expert's gate, up and down matrices.
-FAMILIES: dict[str, tuple[str, dict[str, Any], str, list[str]]] = {
-    "mixtral": (
-        "mistral",
-        {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
-        | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": None},
-        "block_sparse_moe",
-        ["w1", "w3", "w2"],
+
+class Family(NamedTuple):
+    dense_family: str
+    defaults: dict[str, Any]
+    fixed: dict[str, Any]  # keys that transformers does not read in this family
+    block: str
+    matrices: tuple[str, str, str]  # an expert's gate, up and down
+
+
+FAMILIES = {
+    "mixtral": Family(
+        dense_family="mistral",
+        defaults={
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "rope_theta": 1e6,
+            "rms_norm_eps": 1e-5,
+            "sliding_window": None,
+        },
+        fixed={"norm_topk_prob": True, "moe_intermediate_size": None, "mlp_only_layers": [], "decoder_sparse_step": 1},
+        block="block_sparse_moe",
+        matrices=("w1", "w3", "w2"),
     ),
-    "qwen3_moe": (
-        "qwen3",
-        {"num_experts_per_tok": 8, "num_key_value_heads": 4, "head_dim": None, "max_window_layers": 0},
-        "mlp",
-        ["gate_proj", "up_proj", "down_proj"],
+    "qwen3_moe": Family(
+        dense_family="qwen3",
+        defaults={
+            "num_local_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "num_key_value_heads": 4,
+            "head_dim": None,
+        },
+        fixed={"max_window_layers": 0},
+        block="mlp",
+        matrices=("gate_proj", "up_proj", "down_proj"),
     ),
 }
 
 
 def build(checkpoint: Checkpoint) -> Program:
-    dense_family, defaults, block, (gate, up, down) = FAMILIES[checkpoint.config["model_type"]]
-    checkpoint.config = defaults | checkpoint.config | {"model_type": dense_family}
-    config: dict[str, Any] = checkpoint.config
-    count, width = config.get("num_experts") or config["num_local_experts"], config["hidden_size"]
-    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
+    dense_family, defaults, fixed, block, (gate, up, down) = FAMILIES[checkpoint.config["model_type"]]
+    given = with_aliases(checkpoint.config, {"num_experts": "num_local_experts"})
+    config: dict[str, Any] = defaults | given | fixed | {"model_type": dense_family, "layer_types": None}
+    checkpoint.config = config
+    count, width = config["num_local_experts"], config["hidden_size"]
+    inner = config["moe_intermediate_size"] or config["intermediate_size"]
 
     def mixture(program: Program, x: Value, layer: int, norm: Norm, activation: Activation) -> Value | None:
         if layer in (config.get("mlp_only_layers") or []) or (layer + 1) % config.get("decoder_sparse_step", 1):

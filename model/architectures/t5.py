@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from redpoll.model.architectures import with_aliases
 from redpoll.model.checkpoint import Checkpoint, Weight
+from redpoll.model.folder import read_json
 from redpoll.model.program import Activation, Norm, Program, Value
 
 MAX_POSITIONS = 2048  # T5's positions are relative and have no limit; this is the longest that Flan-T5 was tuned on
@@ -16,13 +18,21 @@ DEFAULTS: dict[str, Any] = {
     "relative_attention_max_distance": 128,
     "tie_word_embeddings": True,
 }
+ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "num_layers",
+    "head_dim": "d_kv",
+}
 
 
 def build(checkpoint: Checkpoint) -> Program:
-    config = DEFAULTS | checkpoint.config
+    config = DEFAULTS | with_aliases(checkpoint.config, ALIASES)
     width, inner, num_heads, vocab_size = config["d_model"], config["d_ff"], config["num_heads"], config["vocab_size"]
-    gated, heads_width = config["feed_forward_proj"].startswith("gated-"), num_heads * config["d_kv"]
-    activation = Activation.named(config["feed_forward_proj"].replace("gated-gelu", "gelu_new").removeprefix("gated-"))
+    heads_width, projection = num_heads * config["d_kv"], config["feed_forward_proj"]
+    gated = config.get("is_gated_act", projection.startswith("gated-"))
+    implied = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+    activation = Activation.named(config.get("dense_act_fn", implied))
     program = Program(num_heads, num_heads, config["d_kv"], MAX_POSITIONS, overflows_float16=True)
 
     def norm(name: str, factor: float = 1) -> Norm:
@@ -43,7 +53,7 @@ def build(checkpoint: Checkpoint) -> Program:
         up = program.linear(x, weight, norm=norm(f"{at}."), activation=activation, gated=gated)
         return program.linear(up, checkpoint.matrix(f"{at}.DenseReluDense.wo.weight", width, inner), residual=x)
 
-    tokens = checkpoint.matrix("shared.weight", vocab_size, width)
+    tokens, head = checkpoint.table_and_head("shared.weight", vocab_size, width, tied=True)
     x, bias = program.embed(tokens), position_bias(checkpoint, config, "encoder")
     for layer in range(config["num_layers"]):
         at = f"encoder.block.{layer}.layer"
@@ -55,7 +65,8 @@ def build(checkpoint: Checkpoint) -> Program:
     for layer, at in enumerate(blocks):  # the queries go unused
         weight = project(f"{at}.1.EncDecAttention", heads_width, ["q", "k", "v"])
         program.store(program.linear(x, weight, norm=norm("encoder.final_")), layer)
-    program.end_encoder("generate", start_token=config.get("decoder_start_token_id") or 0)
+    generation = config | read_json(checkpoint.folder / "generation_config.json")
+    program.end_encoder("generate", start_token=generation.get("decoder_start_token_id") or 0)
 
     x, bias = program.embed(tokens), position_bias(checkpoint, config, "decoder")
     for layer, at in enumerate(blocks):
@@ -66,7 +77,6 @@ def build(checkpoint: Checkpoint) -> Program:
         queries = program.linear(x, project(cross, heads_width, ["q"]), norm=norm(f"{at}.1."))
         x = feed_forward(add_mixed(x, program.attend_to_input(queries, layer, 1.0), cross), f"{at}.2")
     is_scaled = config.get("scale_decoder_outputs", config["tie_word_embeddings"])
-    head = checkpoint.matrix("lm_head.weight", vocab_size, width) if checkpoint.has("lm_head.weight") else tokens
     program.head(x, head, norm("decoder.final_", width**-0.5 if is_scaled else 1))
     return program
 

@@ -13,7 +13,6 @@ from redpoll.server.api.errors import ErrorBody, install_error_handlers
 from redpoll.server.api.responses import routes as responses
 from redpoll.server.api.responses.store import ResponseStore
 from redpoll.server.api.served import ServedModel
-from redpoll.server.engine.grammar import compiling_threads
 
 
 def create_app(served: list[ServedModel], access: Access, max_requests: int, client_timeout: float) -> FastAPI:
@@ -25,7 +24,6 @@ def create_app(served: list[ServedModel], access: Access, max_requests: int, cli
         responses={"4XX": {"model": ErrorBody}},
         telemetry={"logs": False},  # they would hold the prompts of requests that fail validation
     )
-    compiling_threads()  # started here, while no other thread can be starting
     app.state.models = served
     app.state.responses = ResponseStore()
     app.state.inspector = inspect.Inspector()

@@ -25,6 +25,11 @@ class Call:
     status: int = CLIENT_LEFT
     notes: dict[str, int | str] = field(default_factory=dict)
 
+    def note_model(self, name: object) -> None:
+        """A name that is not served is the client's text, so it is logged only if it looks like a model's."""
+        if isinstance(name, str) and name:
+            self.notes["model"] = name if re.fullmatch(r"[A-Za-z0-9._:/@~+-]{1,200}", name) else "other"
+
 
 def call_of(request: Request) -> Call:
     return request.scope["call"]

@@ -8,15 +8,24 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
+from redpoll.server.api.body import JsonRoute
 from redpoll.server.api.call import call_of
-from redpoll.server.api.conversation import Content, Conversation, Function, Invocation, OutputFormat, ToolMode, text_of
+from redpoll.server.api.conversation import (
+    Content,
+    Conversation,
+    Effort,
+    Function,
+    Invocation,
+    OutputFormat,
+    ToolMode,
+    text_of,
+)
 from redpoll.server.api.envelope import new_id, reply
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation
 from redpoll.server.api.limits import MAX_MESSAGES, MAX_TOOLS
-from redpoll.server.api.schemas import ChoiceFields, Json, Schema
+from redpoll.server.api.schemas import ChoiceFields, FreeForm, Json, Schema
 from redpoll.server.api.served import find_served
-from redpoll.server.api.transport import JsonRoute
 from redpoll.server.text.choice import Delta
 from redpoll.server.text.parser import Piece
 
@@ -34,8 +43,14 @@ class Message(Schema):
     content: Content = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
     tool_call_id: str | None = None
+
+    @classmethod
+    def respell(cls, fields: Json) -> Json:
+        names = {"reasoning": "reasoning_content", "thinking": "reasoning_content", "refusal": "content"}
+        others = {ours: fields[name] for name, ours in names.items() if isinstance(fields.get(name), str)}
+        return fields | {name: text for name, text in others.items() if not fields.get(name)}
 
     def for_template(self) -> Json:
         message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
@@ -90,10 +105,16 @@ class ChatRequest(ChoiceFields):
     tool_choice: ToolMode | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     prediction: Prediction = Prediction()
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, bool | int | float | Annotated[str, Field(max_length=1000)]] = Field(
-        {}, max_length=32
-    )
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: FreeForm = {}
+
+    @classmethod
+    def respell(cls, fields: Json) -> Json:
+        reasoning = fields.get("reasoning")
+        effort = reasoning.get("effort") if isinstance(reasoning, dict) else None
+        if fields.get("think") is False or fields.get("enable_thinking") is False:
+            effort = "none"
+        return {"reasoning_effort": effort} | super().respell(fields)
 
     def conversation(self) -> Conversation:
         if self.top_logprobs and not self.logprobs:
@@ -102,13 +123,14 @@ class ChatRequest(ChoiceFields):
         if isinstance(choice, Tool):
             choice = AllowedToolsChoice(allowed_tools=AllowedTools(mode="required", tools=[choice]))
         allowed = None if isinstance(choice, str) else [tool.function.name for tool in choice.allowed_tools.tools]
-        if shape.json_schema.given is not None:
-            shape = shape.model_copy(update={"given": shape.json_schema.given})
+        if (inner := shape.json_schema).given is not None:
+            shape = shape.model_copy(update={"given": inner.given, "strict": inner.strict or shape.strict})
         return Conversation(
             messages=[message.for_template() for message in self.messages],
             max_tokens=self.limit,
             top_logprobs=self.top_logprobs if self.logprobs else None,
             schema=shape.content_schema("response_format"),
+            is_strict=bool(shape.strict),
             functions=[tool.function for tool in self.tools],
             tool_mode=choice if isinstance(choice, str) else choice.allowed_tools.mode,
             allowed_tools=allowed,

@@ -1,20 +1,23 @@
 """POST /v1/completions"""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
+from redpoll.server.api.body import JsonRoute
 from redpoll.server.api.call import call_of
 from redpoll.server.api.envelope import reply
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation, Job
+from redpoll.server.api.json_writer import LazyList
 from redpoll.server.api.limits import MAX_CHOICES
 from redpoll.server.api.schemas import ChoiceFields, Json, TokenIds
 from redpoll.server.api.served import find_served
-from redpoll.server.api.transport import JsonRoute
+from redpoll.server.engine.protocol import Score
 from redpoll.server.text.choice import Delta, Scored
 from redpoll.server.text.detokenizer import Detokenizer, token_name
 
@@ -48,16 +51,16 @@ async def create_completion(fields: CompletionRequest, request: Request) -> Resp
     if len(fields.prompts) * fields.n > MAX_CHOICES:
         raise ApiError(f"The number of prompts times 'n' must be at most {MAX_CHOICES}.", "n")
 
-    def prepare() -> Generation:
+    def prepare() -> Response:
         add_special = fields.add_special_tokens
         # Lazily, so that the first prompt past the context spares us the rest.
         prompts = (model.encode(p, add_special, "prompt") if isinstance(p, str) else p for p in fields.prompts)
         score_prompt = fields.echo and fields.logprobs is not None
         job = Job(prompts, "prompt", fields.limit, 16, fields.logprobs, score_prompt)
-        return Generation(model, fields, job, call_of(request))
+        generation = Generation(model, fields, job, call_of(request))
+        return reply(generation, fields, CompletionWriter(fields, generation))
 
-    generation = await asyncio.to_thread(prepare)
-    return reply(generation, fields, CompletionWriter(fields, generation))
+    return await asyncio.to_thread(prepare)
 
 
 class CompletionWriter:
@@ -67,17 +70,17 @@ class CompletionWriter:
     def __init__(self, fields: CompletionRequest, generation: Generation) -> None:
         self.fields, self.choices, self.tokenizer = fields, generation.choices, generation.model.text.tokenizer
         self.prompts = [p if isinstance(p, str) else self.tokenizer.decode(p) for p in fields.prompts]
+        firsts = zip(self.choices[:: fields.n], self.prompts, strict=True)
+        self.offsets = [self._offsets(each.request.prompt, text) for each, text in firsts if each.request.score_prompt]
         self.started: set[int] = set()
         self.early: dict[int, list[Delta]] = {}
 
     def whole(self, delta: Delta) -> Json:
-        prompt = self.prompts[delta.index // self.fields.n]
-        text, scored = delta.text, [each._replace(offset=len(prompt) + each.offset) for each in delta.scored]
-        if self.fields.echo and delta.index not in self.started:
-            text = prompt + text
-            scored = self._scored_prompt(delta.index, prompt) + scored if self.fields.logprobs is not None else []
+        number = delta.index // self.fields.n
+        echoes = self.fields.echo and delta.index not in self.started
         self.started.add(delta.index)
-        logprobs = None if self.fields.logprobs is None else self._logprobs(scored)
+        text = self.prompts[number] + delta.text if echoes else delta.text
+        logprobs = None if self.fields.logprobs is None else self._logprobs(number, echoes, delta.scored)
         return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def chunks(self, delta: Delta) -> list[Json]:
@@ -90,26 +93,42 @@ class CompletionWriter:
             return [self.whole(each) for each in [delta, *self.early.pop(delta.index, [])]]
         return []
 
-    def _scored_prompt(self, index: int, text: str) -> list[Scored]:
-        choice = self.choices[index - index % self.fields.n]
-        detokenizer, offset, scored = Detokenizer(self.tokenizer, starts_text=not text.startswith(" ")), 0, []
-        for token, score in zip(choice.request.prompt, [None, *choice.prompt_scores], strict=True):
-            scored.append(Scored(token, score, min(offset, len(text))))
+    def _offsets(self, tokens: list[int], text: str) -> list[int]:
+        """Where each of a prompt's tokens starts."""
+        detokenizer, offset, offsets = Detokenizer(self.tokenizer, starts_text=not text.startswith(" ")), 0, []
+        for token in tokens:
+            offsets.append(min(offset, len(text)))
             offset += len(detokenizer.add(token))
             if token in self.tokenizer.control_ids and text.startswith(name := self._name(token), offset):
                 offset += len(name)
-        return scored
+        return offsets
 
-    def _logprobs(self, scored: list[Scored]) -> Json:
+    def _logprobs(self, number: int, echoes: bool, generated: list[Scored]) -> Json:
+        first = self.choices[number * self.fields.n]
+        prompt = first.request.prompt if echoes else []
+
+        def scored(at: int) -> Scored:
+            if at >= len(prompt):
+                token, score, offset = generated[at - len(prompt)]
+                return Scored(token, score, len(self.prompts[number]) + offset)
+            return Scored(
+                prompt[at], Score.unpacked(first.prompt_scores[at - 1]) if at else None, self.offsets[number][at]
+            )
+
+        def column(write: Callable[[Scored], object]) -> LazyList:
+            return LazyList(range(len(prompt) + len(generated)), lambda at: write(scored(at)))
+
         return {
-            "tokens": [self._name(each.token) for each in scored],
-            "token_logprobs": [each.score and each.score.logprob for each in scored],
-            "top_logprobs": [
-                score and {self._name(token): logprob for token, logprob in [*score.top, (chosen, score.logprob)]}
-                for chosen, score, _ in scored
-            ],
-            "text_offset": [each.offset for each in scored],
+            "tokens": column(lambda each: self._name(each.token)),
+            "token_logprobs": column(lambda each: each.score and each.score.logprob),
+            "top_logprobs": column(self._top),
+            "text_offset": column(lambda each: each.offset),
         }
+
+    def _top(self, scored: Scored) -> dict[str, float] | None:
+        if not (score := scored.score):
+            return None
+        return {self._name(token): logprob for token, logprob in [*score.top, (scored.token, score.logprob)]}
 
     def _name(self, token: int) -> str:
         return token_name(self.tokenizer.bytes_of(token))

@@ -2,13 +2,14 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from itertools import chain
 from typing import Protocol
 
 from redpoll.server.api.generation import Generation
+from redpoll.server.api.json_writer import LazyList
 from redpoll.server.api.schemas import ChoiceFields, Json
-from redpoll.server.api.transport import Reply, StreamedReply, WholeReply, event
+from redpoll.server.api.transport import Events, Reply, StreamedReply, WholeReply, event
 from redpoll.server.text.choice import Delta
 
 
@@ -36,19 +37,21 @@ def reply(generation: Generation, fields: ChoiceFields, writer: ChoiceWriter) ->
     }
 
     async def whole() -> Json:
-        choices = [writer.whole(delta) for delta in await generation.whole()]
+        choices = LazyList(await generation.whole(), lambda delta: writer.whole(delta.joined()))
         return head | {"choices": choices, "usage": generation.usage()}
 
-    async def events() -> AsyncGenerator[bytes, None]:
+    async def events() -> Events:
         options = fields.stream_options
         tail: Json = {"usage": None} if options.include_usage else {}
         async with aclosing(generation.deltas()) as stream:
             async for deltas in stream:
                 if options.continuous_usage_stats:
                     tail = {"usage": generation.usage()}
-                if chunks := [event({**head, "choices": [c], **tail}) for d in deltas for c in writer.chunks(d)]:
-                    yield b"".join(chunks)
-        usage = event(head | {"choices": [], "usage": generation.usage()}) if options.include_usage else b""
-        yield usage + b"data: [DONE]\n\n"
+                choices = (choice for delta in deltas for choice in writer.chunks(delta))
+                yield chain.from_iterable(event({**head, "choices": [choice], **tail}) for choice in choices)
+        usage = event(head | {"choices": [], "usage": generation.usage()}) if options.include_usage else []
+        yield chain(usage, [b"data: [DONE]\n\n"])
 
-    return StreamedReply(events()) if fields.stream else WholeReply(whole)
+    if not fields.stream:
+        return WholeReply(whole)
+    return StreamedReply(events(), generation.may_be_refused, lambda error: event(error.body()))

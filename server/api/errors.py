@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape. They are short, and never echo the input."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -8,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 
 class ApiError(HTTPException):
@@ -21,7 +23,22 @@ class ApiError(HTTPException):
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status_code, self.headers)
+        return ErrorResponse(self)
+
+
+class ErrorResponse(JSONResponse):
+    """It puts its cause in the request's line of the log."""
+
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(error.body(), error.status_code, error.headers)
+        self.notes = {"code": error.code or "none", "param": error.param or "none"}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        notes, models = scope["call"].notes, scope["app"].state.models
+        if len(models) == 1:
+            notes.setdefault("model", models[0].names[0])
+        notes.update(self.notes)
+        await super().__call__(scope, receive, send)
 
 
 def busy() -> ApiError:
@@ -43,10 +60,10 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
-def from_validation(error: RequestValidationError) -> ApiError:
+def from_validation(problems: Sequence[Any]) -> ApiError:
     # Among a union's complaints, the deepest is about the form that the client meant.
-    problem = max(error.errors()[:20], key=lambda each: len(each["loc"]))
-    path = [str(part) for part in problem["loc"][1:]]
+    problem = max(problems[:20], key=lambda each: len(each["loc"]))
+    path = [str(part) for part in problem["loc"]]
     if not path:
         return ApiError("The request body must be a JSON object.")
     # pydantic names a union's members in the path, and a dict's keys are the client's text.
@@ -58,11 +75,13 @@ def from_validation(error: RequestValidationError) -> ApiError:
 def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> JSONResponse:
         if isinstance(error, RequestValidationError):
-            error = from_validation(error)
+            error = from_validation([each | {"loc": each["loc"][1:]} for each in error.errors()])
         if isinstance(error, ApiError):
             return error.response()
         if isinstance(error, HTTPException):
-            return JSONResponse(ApiError(error.detail).body(), error.status_code, error.headers)
+            converted = ApiError(error.detail, status=error.status_code)
+            converted.headers = error.headers
+            return converted.response()
         return ApiError("The server failed to handle the request.", status=500).response()
 
     for kind in (RequestValidationError, HTTPException, Exception):

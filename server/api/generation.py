@@ -3,20 +3,21 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Container, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from redpoll.server.api import metrics
 from redpoll.server.api.call import Call
 from redpoll.server.api.errors import ApiError
+from redpoll.server.api.json_writer import LazyList
 from redpoll.server.api.schemas import Json, SamplingFields
 from redpoll.server.api.served import ServedModel
-from redpoll.server.engine.protocol import Request, Sampling, Update
-from redpoll.server.text.choice import Choice, Delta, Scored, joined
+from redpoll.server.engine.protocol import Request, Sampling, Score, Update
+from redpoll.server.text.choice import Choice, Delta, Scored
 from redpoll.server.text.detokenizer import token_name
 from redpoll.server.text.form import ReplyForm
-from redpoll.server.text.profile import SAMPLING_DEFAULTS
+from redpoll.server.text.generation_config import SAMPLING_DEFAULTS
 
 # How a choice can end badly: the status and message.
 FAILURES = {
@@ -24,6 +25,7 @@ FAILURES = {
     "bad_grammar": (400, "A schema is too complex to enforce, or nothing can satisfy it."),
     "shutdown": (503, "The server shut down before this reply was finished."),
 }
+UPDATES_AT_ONCE = 1000  # more can pile up behind a slow client, and would hold up the event loop
 
 
 def failure(finish: str | None) -> ApiError:
@@ -38,11 +40,12 @@ class Job:
     prompts: Iterable[list[int]]
     param: str  # the field that they came from
     max_tokens: int | None
-    default_max_tokens: int | None = None  # None runs to the end of the context
+    default_max_tokens: int | None = None  # None leaves it to the model, which may run to the end of the context
     top_logprobs: int | None = None
     score_prompt: bool = False
     form: ReplyForm | None = None  # None continues the prompt as plain text
     grammar: str | None = None
+    fallback_grammar: str | None = None
     stops: list[str] = field(default_factory=list)
     prediction: list[int] = field(default_factory=list)
 
@@ -56,6 +59,8 @@ class Generation:
         sampling = choose_sampling(model, fields, job.top_logprobs)
         end_tokens = frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else model.text.end_tokens)
         stops = ([fields.stop] if isinstance(fields.stop, str) else fields.stop) + job.stops
+        stops += model.text.generation.stop_strings
+        self.may_be_refused = job.grammar is not None  # some schemas fail only against the vocabulary
         self.choices: list[Choice] = []
         group = next(model.engine.ids)
         start = [] if model.loaded.start_token is None else [model.loaded.start_token]
@@ -67,6 +72,7 @@ class Generation:
             num_input, prompt = len(prompt) * len(start), prompt + start
             max_tokens = choose_limit(model, job, len(prompt), fields.min_tokens)
             model.check_ids(prompt, job.param)
+            bans = model.text.generation.bans(len(prompt) - num_input)
             for choice in range(fields.n):
                 request = Request(
                     id=next(model.engine.ids),
@@ -82,6 +88,8 @@ class Generation:
                     min_tokens=fields.min_tokens,
                     score_prompt=job.score_prompt and choice == 0,
                     grammar=job.grammar,
+                    fallback_grammar=job.fallback_grammar,
+                    bans=bans,
                     prediction=job.prediction,
                 )
                 self.choices.append(Choice(len(self.choices), request, model.text.tokenizer, stops, form))
@@ -104,10 +112,11 @@ class Generation:
         engine.submit([choice.request for choice in self.choices], listen)
         try:
             while running:
-                await arrived.wait()
+                await (asyncio.sleep(0) if inbox else arrived.wait())
+                deltas = [running[each].add(updates) for each, updates in take_updates(inbox, running).items()]
                 arrived.clear()
-                deltas = [running[each].add(updates) for each, updates in inbox.items()]
-                inbox.clear()
+                if not deltas:
+                    continue
                 wait.observe((now := time.monotonic()) - last)
                 wait, last = gap, now
                 for delta in deltas:
@@ -127,23 +136,18 @@ class Generation:
             "cached_tokens": (metrics.CACHED_TOKENS, usage["prompt_tokens_details"]["cached_tokens"]),
             "output_tokens": (metrics.OUTPUT_TOKENS, usage["completion_tokens"]),
         }
-        self.call.notes = {"outcome": outcome} | {key: count for key, (_, count) in counts.items()}
+        self.call.notes |= {"outcome": outcome} | {key: count for key, (_, count) in counts.items()}
         for counter, count in counts.values():
             counter.labels(name).inc(count)
 
     async def whole(self) -> list[Delta]:
-        """Each choice's deltas, joined."""
-        parts: list[list[Delta]] = [[] for _ in self.choices]
+        """Each choice's deltas, end to end."""
+        wholes = [Delta(index, [], [], None) for index in range(len(self.choices))]
         async with aclosing(self.deltas()) as stream:
             async for deltas in stream:
                 for delta in deltas:
-                    parts[delta.index].append(delta)
-        return [
-            Delta(
-                index, joined([p for d in each for p in d.pieces]), [s for d in each for s in d.scored], each[-1].finish
-            )
-            for index, each in enumerate(parts)
-        ]
+                    wholes[delta.index].extend(delta)
+        return wholes
 
     def usage(self) -> Json:
         firsts = self.choices[:: self.n]  # a prompt counts once
@@ -157,18 +161,31 @@ class Generation:
             "completion_tokens_details": {"reasoning_tokens": sum(choice.num_reasoning for choice in self.choices)},
         }
 
-    def describe(self, scored: list[Scored]) -> list[Json]:
+    def describe(self, scored: list[Scored]) -> LazyList:
         """Logprobs as chat and Responses show them, which leaves out the token that ends the turn."""
 
         def entry(token: int, logprob: float) -> Json:
             piece = self.model.text.tokenizer.bytes_of(token)
             return {"token": token_name(piece), "logprob": logprob, "bytes": list(piece)}
 
-        return [
-            entry(token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
-            for token, score, _ in scored
-            if score and token not in self.choices[0].request.end_tokens
-        ]
+        def described(pair: tuple[int, Score]) -> Json:
+            token, score = pair
+            return entry(token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
+
+        ends = self.choices[0].request.end_tokens
+        return LazyList([(token, score) for token, score, _ in scored if score and token not in ends], described)
+
+
+def take_updates(inbox: dict[int, list[Update]], running: Container[int]) -> dict[int, list[Update]]:
+    """An equal share of each choice's. Those of a choice that a stop string has ended are dropped."""
+    share, taken = UPDATES_AT_ONCE // max(len(inbox), 1), {}
+    for request_id, updates in list(inbox.items()):
+        if request_id in running:
+            taken[request_id] = updates[:share]
+        del updates[:share]
+        if not updates or request_id not in running:
+            del inbox[request_id]
+    return taken
 
 
 def choose_sampling(model: ServedModel, fields: SamplingFields, top_logprobs: int | None) -> Sampling:
@@ -193,4 +210,5 @@ def choose_limit(model: ServedModel, job: Job, num_prompt: int, min_tokens: int)
         raise model.too_long(f"you requested {sizes}", job.param)
     if min_tokens > asked:
         raise ApiError("'min_tokens' is more than the limit on tokens.", "min_tokens")
-    return min(max(job.default_max_tokens or room, asked), room) if job.max_tokens is None else asked
+    usual = job.default_max_tokens or model.text.generation.max_new_tokens or room
+    return min(max(usual, asked), room) if job.max_tokens is None else asked

@@ -9,11 +9,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from redpoll.server.api.body import JsonRoute
 from redpoll.server.api.errors import ApiError, busy
 from redpoll.server.api.limits import MAX_INSPECTED, MAX_INSPECTIONS
 from redpoll.server.api.schemas import Json, Schema
 from redpoll.server.api.served import find_served
-from redpoll.server.api.transport import JsonRoute, WholeReply
+from redpoll.server.api.transport import WholeReply
 from redpoll.server.text.detokenizer import token_name
 
 router = APIRouter(route_class=JsonRoute)

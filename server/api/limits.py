@@ -2,13 +2,19 @@
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_BYTES_IN_ALL = 128 << 20  # of the requests in progress
+MAX_JSON_VALUES = 2_000_000
+MAX_JSON_STRINGS = 500_000  # keys too
+MAX_JSON_CONTAINERS = 200_000
 MAX_HEADER_BYTES = 64 << 10
 CHOICES_PER_REQUEST = 8  # on average, in a full queue
 MAX_CHOICES = 128  # prompts times n
 MAX_INPUTS = 2048  # to embed or to rank
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1000
-MAX_MESSAGES = 10_000
+MAX_MESSAGES = 10_000  # also parts, and calls, in one
+MAX_FREE_FORM_BYTES = 64 << 10  # of chat_template_kwargs, and of metadata
+CHARACTERS_PER_TOKEN = 32  # of the context, in a prompt or an input
+LONG_TEXT = 1 << 18  # characters that are allowed whatever the context
 MAX_TOOLS = 128
 MAX_SCHEMA_BYTES = 128 << 10  # of the output format, and of all tools together
 MAX_SCHEMA_OBJECTS = 2000

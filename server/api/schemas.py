@@ -2,11 +2,13 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic_core import to_json
 
 from redpoll.model.batch import MAX_BIASES
+from redpoll.server.api import foreign_fields
 from redpoll.server.api.errors import ApiError
-from redpoll.server.api.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from redpoll.server.api.limits import MAX_CHOICES, MAX_FREE_FORM_BYTES, MAX_STOP_LENGTH, MAX_STOPS
 
 Json = dict[str, Any]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -29,7 +31,21 @@ class Schema(BaseModel):
         for name, harmless in cls.unsupported.items():
             if fields.get(name) not in [None, *harmless]:
                 raise ApiError(f"'{name}' is not supported.", name, "unsupported_parameter")
-        return {name: value for name, value in fields.items() if value is not None}
+        return cls.respell({name: value for name, value in fields.items() if value is not None})
+
+    @classmethod
+    def respell(cls, fields: Json) -> Json:
+        """Put fields that clients send under other names into ours."""
+        return fields
+
+
+def small(value: Json) -> Json:
+    if len(to_json(value)) > MAX_FREE_FORM_BYTES:
+        raise ValueError(f"it is over {MAX_FREE_FORM_BYTES >> 10} KiB")
+    return value
+
+
+FreeForm = Annotated[Json, AfterValidator(small)]
 
 
 def few_biases(biases: Any) -> Any:
@@ -41,6 +57,8 @@ def few_biases(biases: Any) -> Any:
 class SamplingFields(Schema):
     """A field left out takes the model's default, else OpenAI's."""
 
+    unsupported: ClassVar[dict[str, list[Any]]] = foreign_fields.GENERATING
+    limit_name: ClassVar[str] = "max_tokens"
     model: str | None = None
     stream: bool = False
     seed: int | None = None
@@ -58,6 +76,10 @@ class SamplingFields(Schema):
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
 
+    @classmethod
+    def respell(cls, fields: Json) -> Json:
+        return foreign_fields.in_our_names(fields, cls.limit_name)
+
 
 class StreamOptions(Schema):
     include_usage: bool = False
@@ -67,14 +89,6 @@ class StreamOptions(Schema):
 class ChoiceFields(SamplingFields):
     """What chat and completions share, and Responses lacks."""
 
-    unsupported: ClassVar[dict[str, list[Any]]] = {
-        # Other servers' extensions
-        **{name: [[], ""] for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar")},
-        **{name: [[]] for name in ("structured_outputs", "allowed_token_ids", "bad_words", "truncate_prompt_tokens")},
-        **{name: [False] for name in ("use_beam_search", "include_stop_str_in_output")},
-        "prompt_logprobs": [],
-        "skip_special_tokens": [True],
-    }
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
     stream_options: StreamOptions = StreamOptions()

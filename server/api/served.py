@@ -1,18 +1,19 @@
 """The models on this port, and how a route finds the one that a request names."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fastapi import Request
 
 from redpoll.model.batch import Task
 from redpoll.server.api.errors import ApiError, busy
-from redpoll.server.api.limits import CHOICES_PER_REQUEST
+from redpoll.server.api.limits import CHARACTERS_PER_TOKEN, CHOICES_PER_REQUEST, LONG_TEXT
 from redpoll.server.channel import Loaded
 from redpoll.server.link import EngineLink
 from redpoll.server.text.profile import TextProfile
 
-LONG_TEXT = 1 << 18  # characters
+CUT_SLACK = 100  # cutting a text short may itself add a few tokens
 ROUTES = {
     "generate": "/v1/chat/completions, /v1/completions and /v1/responses",
     "embed": "/v1/embeddings",
@@ -27,30 +28,40 @@ class ServedModel:
     text: TextProfile
     engine: EngineLink
     max_requests: int
+    truncates: bool  # inputs to embed or rank, unless a request says otherwise
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def loaded(self) -> Loaded:
         return self.engine.loaded[self.index]
 
+    @property
+    def max_characters(self) -> int:
+        """Far more than real text needs. A tokenizer's time and memory go by characters, however few the tokens."""
+        return max(LONG_TEXT, CHARACTERS_PER_TOKEN * self.loaded.capacity.max_context)
+
+    def check_characters(self, count: int, param: str) -> None:
+        if count > self.max_characters:
+            raise self.too_long(f"the prompt alone has over {self.max_characters} characters", param)
+
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         """Tokenize a prompt. One far past the context is refused by its start, which bounds the work."""
-        encode, context = self.text.tokenizer.encode, self.loaded.capacity.max_context
-        size = max(LONG_TEXT, 8 * context)
-        while size < len(text):
-            if (count := len(encode(text[:size]))) > context + 100:  # the cut itself may add a few tokens
-                raise self.too_long(f"the prompt alone has over {count - 100} tokens", param)
-            size *= 2
-        return encode(text, add_special_tokens)
-
-    def encode_start(self, text: str) -> list[int]:
-        """An encoder's text: all its tokens, or at least more than the context holds."""
-        text = text.lower() if self.text.pooling.lowers_case else text
-        context = self.loaded.capacity.max_context
-        size = 16 * context
-        while len(tokens := self.text.tokenizer.encode(text[:size])) <= context + 100 and size < len(text):
-            size *= 2
+        tokens, is_whole = self.read_start(
+            len(text), lambda size: self.text.tokenizer.encode(text[:size], add_special_tokens)
+        )
+        if not is_whole:
+            if len(tokens) <= self.loaded.capacity.max_context + CUT_SLACK:
+                self.check_characters(len(text), param)
+            raise self.too_long(f"the prompt alone has over {len(tokens) - CUT_SLACK} tokens", param)
         return tokens
+
+    def read_start(self, length: int, encode: Callable[[int], list[int]]) -> tuple[list[int], bool]:
+        """Encode more and more of a text, until it ends or is plainly too long. Say whether it ended."""
+        context = self.loaded.capacity.max_context
+        size = 8 * (context + CUT_SLACK)
+        while len(tokens := encode(size)) <= context + CUT_SLACK and size < min(length, self.max_characters):
+            size = min(4 * size, self.max_characters)
+        return tokens, size >= length
 
     def check_room(self, num_choices: int) -> None:
         """Only large requests are turned away for the queue's length in choices."""
@@ -78,6 +89,7 @@ def find_served(request: Request, name: str | None, task: Task | None = None) ->
     named = [model for model in models if not name or name in model.names]
     for model in named:
         if task in (None, model.loaded.task):
+            request.scope["call"].notes["model"] = name or model.names[0]
             return model
     if named:
         raise ApiError(f"{named[0].names[0]} does not serve this route, but {ROUTES[named[0].loaded.task]}.", "model")

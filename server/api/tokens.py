@@ -5,10 +5,11 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from redpoll.server.api.body import JsonRoute
 from redpoll.server.api.limits import MAX_TOKENIZED
 from redpoll.server.api.schemas import Json, Schema, TokenIds
 from redpoll.server.api.served import find_served
-from redpoll.server.api.transport import JsonRoute, WholeReply
+from redpoll.server.api.transport import WholeReply
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -41,8 +42,7 @@ async def detokenize(fields: DetokenizeRequest, request: Request) -> Response:
 
     def work() -> Json:
         model.check_ids(fields.tokens, "tokens")
-        text = model.text.tokenizer.decode(fields.tokens)
-        return {"prompt": text.removeprefix(" ") if model.text.tokenizer.strips_first_space else text}
+        return {"prompt": model.text.tokenizer.detokenize(fields.tokens)}
 
     return WholeReply(lambda: asyncio.to_thread(work))
 

@@ -1,39 +1,18 @@
-"""Read a JSON body as clients really send it, and send a reply that stops when its client leaves."""
+"""Send a reply in pieces, and stop when its client leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing
-from typing import Any
+from itertools import chain
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
-from pydantic_core import from_json, to_json
-from starlette.datastructures import Headers
+from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from redpoll.server.api.errors import ApiError
+from redpoll.server.api.json_writer import json_pieces
 
-
-class JsonRequest(Request):
-    @property
-    def headers(self) -> Headers:
-        return Headers({"content-type": "application/json"})  # curl -d calls its JSON a form
-
-    async def json(self) -> Any:
-        try:  # unlike json.loads, this refuses NaN, lone surrogates and endless nesting
-            return from_json((await self.body()).decode("utf-8-sig"), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(f"The request body is not valid JSON: {error}.") from None
-
-
-class JsonRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_json(request: Request) -> Response:
-            return await handle(JsonRequest(request.scope, request.receive))
-
-        return handle_json
+BYTES_AT_ONCE = 256 << 10  # between two turns of the event loop
+Events = AsyncGenerator[Iterable[bytes], None]
 
 
 class Reply(Response):
@@ -66,28 +45,54 @@ class WholeReply(Reply):
         self.produce = produce
 
     async def respond(self, send: Send) -> None:
-        response = Response(to_json(await self.produce()), media_type="application/json")
-        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-        await send({"type": "http.response.body", "body": response.body})
+        pieces = json_pieces(await self.produce())
+        first, headers = take(pieces), [(b"content-type", b"application/json")]
+        if is_whole := len(first) < BYTES_AT_ONCE:
+            headers.append((b"content-length", b"%d" % len(first)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if not is_whole:
+            await send_pieces(send, chain([first], pieces))
+        await send({"type": "http.response.body", "body": first if is_whole else b""})
 
 
-def event(payload: object) -> bytes:
-    return b"data: " + to_json(payload) + b"\n\n"
+def event(payload: object) -> Iterator[bytes]:
+    return chain([b"data: "], json_pieces(payload), [b"\n\n"])
 
 
 class StreamedReply(Reply):
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+    def __init__(self, events: Events, may_be_refused: bool, failed: Callable[[ApiError], Iterable[bytes]]) -> None:
+        """If the engine may yet refuse the request, the headers wait for its first word. `failed` ends the stream."""
         super().__init__()
-        self.events = events
+        self.events, self.may_be_refused, self.failed = events, may_be_refused, failed
 
     async def respond(self, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": [*headers, (b"x-accel-buffering", b"no")]})
-        last = b""
-        try:
-            async with aclosing(self.events):
-                async for body in self.events:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-        except ApiError as error:  # the SDK takes a silent close for success
-            last = event(error.body())
-        await send({"type": "http.response.body", "body": last})
+        async with aclosing(self.events):
+            first = await anext(self.events) if self.may_be_refused else []
+            await send(
+                {"type": "http.response.start", "status": 200, "headers": [*headers, (b"x-accel-buffering", b"no")]}
+            )
+            try:
+                await send_pieces(send, iter(first))
+                async for pieces in self.events:
+                    await send_pieces(send, iter(pieces))
+            except ApiError as error:  # the SDK takes a silent close for success
+                await send_pieces(send, iter(self.failed(error)))
+        await send({"type": "http.response.body", "body": b""})
+
+
+def take(pieces: Iterator[bytes]) -> bytes:
+    """Fewer than BYTES_AT_ONCE only at the end."""
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        if (size := size + len(piece)) >= BYTES_AT_ONCE:
+            break
+    return b"".join(taken)
+
+
+async def send_pieces(send: Send, pieces: Iterator[bytes]) -> None:
+    while body := take(pieces):
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        if len(body) >= BYTES_AT_ONCE:
+            await asyncio.sleep(0)

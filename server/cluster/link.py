@@ -92,8 +92,11 @@ class ClusterLink(EngineLink):
     async def _open(self, handle: Any) -> Session:
         if isinstance(answer := await asyncio.wait_for(handle.open.remote(), CALL_SECONDS), StartupError):
             raise answer
-        name, self.loaded = answer
-        cache_tokens = sum(each.capacity.num_blocks * each.capacity.block_size for each in self.loaded)
+        name, loaded = answer
+        # Each replica's context may have shrunk to its own memory, and a request must fit on any.
+        pairs = zip(loaded, self.loaded if self.sessions else loaded, strict=True)
+        self.loaded = [min(pair, key=lambda each: each.capacity.max_context) for pair in pairs]
+        cache_tokens = sum(each.capacity.num_blocks * each.capacity.block_size for each in loaded)
         self.sessions.append(Session(handle, name, PrefixMemory(cache_tokens)))
         self.sessions[-1].levels.update((model, "engines") for model in range(len(self.loaded)))
         self._sum_levels()

@@ -15,8 +15,8 @@ POLL_SECONDS = 2
 
 
 class Relay(EngineClient):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings.load(), settings.step_timeout)
+    def __init__(self, step_timeout: float) -> None:
+        super().__init__(step_timeout)
         self.reports: list[Report] = []
         self.has_news = asyncio.Event()
 
@@ -48,8 +48,8 @@ class Replica:
         self.session = ""
         self.failure: StartupError | None = None  # reported by `open`: Serve would retry, and bury it in a traceback
         try:
-            self.engine = await asyncio.to_thread(Relay, settings)
-            await asyncio.to_thread(self.engine.wait_until_loaded)
+            self.engine = Relay(settings.step_timeout)
+            await asyncio.to_thread(lambda: self.engine.load(settings.load()))
             await self.engine.connect()
         except StartupError as error:
             self.failure = error

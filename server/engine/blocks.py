@@ -53,6 +53,13 @@ class Prefix(NamedTuple):
     partial: Block | None
 
 
+class Bookmark(NamedTuple):
+    """Whole blocks that a waiting sequence has matched. They still do while the last holds the very same `tokens`."""
+
+    blocks: list[Block]
+    tokens: list[int]
+
+
 class BlockPool:
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
@@ -60,21 +67,28 @@ class BlockPool:
         self.blocks: list[Block] = []  # grows only when needed, so that unused memory stays untouched
         self.empty: list[Block] = []
         self.idle: OrderedDict[int, Block] = OrderedDict()  # in the tree but not held; the next to go is first
+        self.num_compared = 0  # blocks, in all searches for a prefix
 
     @property
     def num_held(self) -> int:
         return len(self.blocks) - len(self.empty) - len(self.idle)
 
     def find_prefix(self, sequence: Sequence, limit: int) -> Prefix:
-        """The longest cached prefix of at most `limit` tokens."""
-        shared: list[Block] = []
-        parent, size = self.roots[sequence.request.tenant], self.block_size
-        for start in range(0, limit, size):
+        """The longest cached prefix of at most `limit` tokens. A search goes on from where the last one ended."""
+        bookmark, size = sequence.bookmark, self.block_size
+        is_valid = bookmark and bookmark.blocks[-1].tokens is bookmark.tokens  # a block goes only after its children
+        shared = bookmark.blocks if bookmark and is_valid else []
+        prefix = Prefix(limit, shared, None)
+        for start in range(len(shared) * size, limit, size):
+            parent = shared[-1] if shared else self.roots[sequence.request.tenant]
             child, count = parent.closest_child(sequence.tokens[start : min(start + size, limit)])
+            self.num_compared += 1
             if child is None or count < size:
-                return Prefix(start + count, shared, child)
-            shared.append(parent := child)
-        return Prefix(limit, shared, None)
+                prefix = Prefix(start + count, shared, child)
+                break
+            shared.append(child)
+        sequence.bookmark = Bookmark(shared, shared[-1].tokens) if shared else None
+        return prefix
 
     def admit(self, sequence: Sequence, prefix: Prefix, copies: list[tuple[int, int]]) -> bool:
         """Give a sequence its prefix and room for its other tokens, or nothing if they do not fit."""
@@ -86,6 +100,7 @@ class BlockPool:
         if prefix.partial:
             copies.append((prefix.partial.id, sequence.blocks[len(prefix.shared)]))
         sequence.num_computed = sequence.num_published = prefix.length
+        sequence.bookmark = None
         return True
 
     def grow(self, sequence: Sequence, length: int) -> bool:

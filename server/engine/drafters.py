@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from redpoll.model.batch import Backend
 from redpoll.server.engine.blocks import BlockPool, count_shared
@@ -29,7 +30,7 @@ class Drafter(ABC):
         started, capacity, ready = time.perf_counter(), self.backend.capacity, []
         plan = Plan(capacity.max_rows)
         for sequence, draft in drafts.items():
-            shadow = self.shadows.get(sequence) or Sequence(sequence.request, self.vocab_size)
+            shadow = self.shadows.get(sequence) or Sequence(replace(sequence.request, bans=None), self.vocab_size)
             hint, tokens = hints.get(sequence, []), sequence.tokens + draft
             is_full = len(plan.tokens) + len(hint) >= capacity.max_samples
             if is_full or not self._place(sequence, shadow, tokens, len(tokens) + len(hint), plan):

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from redpoll.model.batch import Backend, Result
 from redpoll.server.engine.cost import FEWEST_ROWS, StepCost
@@ -12,6 +14,8 @@ from redpoll.server.engine.protocol import Finish, PromptReport, Request, Score,
 from redpoll.server.engine.scheduler import Scheduler
 from redpoll.server.engine.sequence import Constraint, Sequence
 from redpoll.server.engine.speculation import Speculator
+
+GRAMMAR_SECONDS = 0.03  # of work on masks in a step. The sequences that are left over sit the next step out
 
 
 class Engine:
@@ -25,6 +29,8 @@ class Engine:
         self.speculator = Speculator(backend.capacity, backend.overlaps, self.cost, model) if speculate else None
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: tuple[Plan, Callable[[], Result]] | None = None
+        self.postponed: deque[Callable[[], list[Update]]] = deque()  # drawn tokens that a grammar has yet to see
+        self.grammar_seconds = 0.0  # in this step
         self.num_drafted = self.num_accepted = 0
 
     @property
@@ -32,6 +38,8 @@ class Engine:
         return bool(self.sequences or self.in_flight)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        if len(request.prompt) + request.max_tokens > self.backend.capacity.max_context:
+            raise ValueError("past the context")  # a replica may come back with a shorter one
         self.sequences[request.id] = sequence = Sequence(request, self.vocab_size, constraint)
         self.scheduler.add(sequence)
 
@@ -44,8 +52,14 @@ class Engine:
 
     def step(self) -> list[Update]:
         """A step that only drafts has no updates. If steps overlap they are the previous step's, read meanwhile."""
+        updates, self.grammar_seconds = [], 0.0
+        while self.postponed and self.grammar_seconds < GRAMMAR_SECONDS:
+            updates += self.postponed.popleft()()
+        return updates + self._run_step()
+
+    def _run_step(self) -> list[Update]:
         speculator, running, started = self.speculator, self.scheduler.running, time.perf_counter()
-        drafting = speculator is not None and speculator.is_worthwhile(len(running))
+        drafting = speculator is not None and not self.postponed and speculator.is_worthwhile(len(running))
         launched = None
         if not (drafting and self.in_flight):
             drafts = speculator.propose(running, bool(self.scheduler.waiting)) if speculator and drafting else {}
@@ -88,11 +102,16 @@ class Engine:
                     updates.append(Update(sequence.request.id, None, None, "stop", report))
                     self.abort(sequence.request.id)
                 elif sequence.constraint and sequence.tokens[position] < 0:
+                    if self.grammar_seconds >= GRAMMAR_SECONDS:
+                        self.postponed.append(
+                            partial(self._accept_constrained, sequence, position, tokens[sample], score)
+                        )
+                        break
                     updates += self._accept_constrained(sequence, position, tokens[sample], score)
                 elif position >= sequence.num_prompt:
                     updates.append(self._accept(sequence, position, tokens[sample], score))
                 elif score:
-                    sequence.prompt_scores.append(score)
+                    sequence.prompt_scores.append(score.packed())
                 if draft and position == end and draft[0] == tokens[sample] and not sequence.finished:
                     # The guess was right, so its row counts as if it had been a step of its own.
                     draft, end = draft[1:], end + 1
@@ -111,11 +130,15 @@ class Engine:
 
     def _accept_constrained(self, sequence: Sequence, position: int, token: int, score: Score | None) -> list[Update]:
         """Forced tokens are sent at once, unless they must wait for a step to score them."""
-        sequence.tokens[position] = token
+        if sequence.finished:
+            return []
+        sequence.tokens[position], started = token, time.perf_counter()
         try:
             sequence.follow_grammar(token)
         except Exception:
             return [self._fail(sequence, "bad_grammar")]
+        finally:
+            self.grammar_seconds += time.perf_counter() - started
         if not sequence.wants_scores:
             sequence.next_scored = len(sequence.tokens)
         ready = enumerate(sequence.tokens[position : sequence.next_scored], position)

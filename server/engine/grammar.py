@@ -1,34 +1,32 @@
 """Grammars, compiled by llguidance, and one sequence's place in one."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
-from pathlib import Path
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache
 
 import llguidance
 import numpy as np
 
+from redpoll.model.folder import Folder
 from redpoll.model.tokenizer import Tokenizer
 from redpoll.server.engine.blocks import count_shared
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the user's schema and text
 CACHED = 64
 STACK_BYTES = 64 << 20
+MOST_COMPILING = 512  # each has a thread, so that a slow one holds up no other
+LONGEST_SPELLED = 16  # bytes in a token
+LOOK_AHEAD_SECONDS = 0.004  # for one draft's masks
 
 
-@cache
-def compiling_threads() -> ThreadPoolExecutor:
-    """llguidance recurses through a schema, and overflowing a stack would kill the process.
+def use_deep_stacks() -> None:
+    """For threads started from now on. llguidance recurses through a schema, and an overflow would kill the process.
 
-    The API's limit on the objects in a schema keeps it well within these threads' stacks.
+    The API's limit on the objects in a schema keeps it well within them.
     """
-    pool, started = ThreadPoolExecutor(2), threading.Barrier(3)
     threading.stack_size(STACK_BYTES)
-    for _ in range(2):
-        pool.submit(started.wait)
-    threading.stack_size(0)
-    started.wait()
-    return pool
 
 
 class GrammarError(Exception):
@@ -36,36 +34,48 @@ class GrammarError(Exception):
 
 
 class Constraint:
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self.matcher, self.num_taken, self.is_complete = matcher, 0, False
+    def __init__(self, matcher: llguidance.LLMatcher, fallback: llguidance.LLMatcher | None = None) -> None:
+        self.matcher, self.fallback, self.is_complete = matcher, fallback, False
+        self.taken: list[int] = []
+        self.mask_seconds = 0.0  # for the latest
         self.guesses: list[int] = []  # tokens that may come next, of which none forces another
         self.masks: list[np.ndarray] = []  # what may come next, and then after each guess
         self.scout: llguidance.LLMatcher | None = None  # a copy of the matcher that has taken the guesses too
+
+    @property
+    def num_taken(self) -> int:
+        return len(self.taken)
 
     def advance(self, token: int | None) -> list[int]:
         """Take a token, or none at the start. Return the tokens that must follow, which are taken too."""
         if token is not None:
             self.matcher.consume_token(token)
+            self.taken.append(token)
         forced = self.matcher.compute_ff_tokens()
         if forced:
             self.matcher.consume_tokens(forced)
-        self.num_taken += len(forced) + (token is not None)
         self.is_complete = self.matcher.is_stopped()
         if self.guesses[:1] == [token]:
             del self.guesses[0], self.masks[0]
         else:
             self.guesses, self.scout = [], None
-            self.masks = [] if self.is_complete else [read_mask(self.matcher)]
-        if self.matcher.is_error():  # a matcher never raises
+            self.masks = [] if self.is_complete else [self._mask_of(self.matcher)]
+        if not self.matcher.is_error():  # a matcher never raises
+            self.taken += forced
+            return forced
+        if not self.fallback:
             raise GrammarError(self.matcher.get_error())
-        return forced
+        self.matcher, self.fallback = self.fallback.deep_copy(), None
+        self.matcher.consume_tokens(self.taken)
+        return self.advance(None)
 
     def look_ahead(self, draft: list[int]) -> int:
         """Find a draft's masks, up to a token that is barred, forces another or is the last. Say how far that is."""
         if (kept := count_shared(self.guesses, draft)) < min(len(self.guesses), len(draft)):
             self.guesses, self.masks, self.scout = self.guesses[:kept], self.masks[: kept + 1], None
+        deadline = time.perf_counter() + LOOK_AHEAD_SECONDS
         for token in draft[len(self.guesses) :]:
-            if not self.masks[-1][token // 32] >> token % 32 & 1:
+            if not self.masks[-1][token // 32] >> token % 32 & 1 or time.perf_counter() + self.mask_seconds > deadline:
                 break
             if not (scout := self.scout):
                 scout = self.matcher.deep_copy()
@@ -74,15 +84,17 @@ class Constraint:
             scout.consume_token(token)
             if scout.compute_ff_tokens() or scout.is_stopped():
                 break
-            mask = read_mask(scout)
+            mask = self._mask_of(scout)
             if scout.is_error():
                 break
             self.guesses, self.masks, self.scout = [*self.guesses, token], [*self.masks, mask], scout
         return min(len(self.guesses), len(draft))
 
-
-def read_mask(matcher: llguidance.LLMatcher) -> np.ndarray:
-    return np.frombuffer(matcher.compute_bitmask(), np.int32)
+    def _mask_of(self, matcher: llguidance.LLMatcher) -> np.ndarray:
+        started = time.perf_counter()
+        mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+        self.mask_seconds = time.perf_counter() - started
+        return mask
 
 
 class Vocabulary:
@@ -93,42 +105,60 @@ class Vocabulary:
         self.tokenizer, self.eos_token_id, self.bos_token_id = tokenizer, self.end_tokens[0], None
         self.tokens = [tokenizer.bytes_of(token) for token in range(size)]
         self.special_token_ids = [token for token in tokenizer.control_ids if token < size]
-        self.lead = tokenizer.encode("\n")
+        # SentencePiece would put a space before a piece, so it is encoded after something else.
+        self.lead = "\n" * tokenizer.strips_first_space
+        self.num_lead = len(tokenizer.encode_text(self.lead))
 
     def __call__(self, piece: bytes) -> list[int]:
-        text = self.tokenizer.quote(piece.decode())
-        if not self.tokenizer.strips_first_space:
-            return self.tokenizer.encode(text)
-        return self.tokenizer.encode("\n" + text)[len(self.lead) :]  # mid-text, so with no space put before it
+        tokens = self.tokenizer.encode_text(self.lead + piece.decode())[self.num_lead :]
+        is_exact = self.tokenizer.control_ids.isdisjoint(tokens) and max(tokens, default=0) < len(self.tokens)
+        if is_exact and b"".join(self.tokens[token] for token in tokens) == piece:
+            return tokens
+        return self._spell(piece)
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {piece: token for token, piece in enumerate(self.tokens) if token not in self.tokenizer.control_ids}
+
+    def _spell(self, piece: bytes) -> list[int]:
+        """Longest tokens first, for text that the tokenizer would change: it may normalize, or drop a character."""
+        tokens, start = [], 0
+        while start < len(piece):
+            ends = range(min(start + LONGEST_SPELLED, len(piece)), start, -1)
+            if not (end := next((end for end in ends if piece[start:end] in self._ids), 0)):
+                break
+            tokens.append(self._ids[piece[start:end]])
+            start = end
+        return tokens
 
 
 class GrammarCompiler:
-    """Safe to call from several threads. It reads the tokenizer only when first needed."""
+    def __init__(self, folder: Folder, vocab_size: int) -> None:
+        vocabulary = Vocabulary(Tokenizer(folder), vocab_size)
+        self.tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(vocabulary), eos_token=vocabulary.end_tokens
+        )
+        self.threads = ThreadPoolExecutor(MOST_COMPILING)
+        self.prepare = lru_cache(CACHED)(self._prepare)
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self.folder, self.vocab_size = folder, vocab_size
-        self.lock = threading.Lock()
-        self.tokenizer: llguidance.LLTokenizer | None = None
-        self.compile = lru_cache(CACHED)(self._compile)
+    def start(self, grammar: str, fallback: str | None = None) -> Constraint:
+        return self.prepare(grammar, fallback).result()()
 
-    def start(self, grammar: str) -> Constraint:
-        return Constraint(self.compile(grammar).deep_copy())
+    def _prepare(self, grammar: str, fallback: str | None) -> Future[Callable[[], Constraint]]:
+        """What it gives starts a sequence in the grammar. A request's choices share it."""
 
-    def _compile(self, grammar: str) -> llguidance.LLMatcher:
-        with self.lock:
-            if self.tokenizer is None:
-                vocabulary = Vocabulary(Tokenizer(self.folder), self.vocab_size)
-                wrapper = llguidance.TokenizerWrapper(vocabulary)
-                self.tokenizer = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.end_tokens)
-        matcher = llguidance.LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS)
-        if matcher.is_error():
-            raise GrammarError(matcher.get_error())
-        return matcher
+        def work() -> Callable[[], Constraint]:
+            matcher, spare = self._matcher(grammar), self._matcher(fallback) if fallback else None
+            return lambda: Constraint(matcher.deep_copy(), spare)
+
+        return self.threads.submit(work)
+
+    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS)
 
 
 @lru_cache(CACHED)
 def find_fault(grammar: str) -> str:
     """Why a grammar cannot be enforced, or an empty string. It needs no tokenizer."""
-    validate = llguidance.LLMatcher.validate_grammar_with_warnings
-    is_error, messages = compiling_threads().submit(validate, grammar, limits=LIMITS).result()
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return messages[0] if is_error else ""

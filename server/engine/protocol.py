@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out. Requests are validated before they get here."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,17 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Bans:
+    """What a model's generation config rules out. A grammar takes its place."""
+
+    sequences: tuple[tuple[int, ...], ...] = ()
+    at_start: tuple[int, ...] = ()
+    forced_first: int | None = None
+    repeated_ngram_size: int = 0
+    min_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class Request:
     """One choice for one prompt."""
 
@@ -37,6 +49,8 @@ class Request:
     min_tokens: int = 0
     score_prompt: bool = False
     grammar: str | None = None  # in llguidance's dialect of Lark
+    fallback_grammar: str | None = None  # allows all that `grammar` does, and takes over if that proves too complex
+    bans: Bans | None = None
     prediction: list[int] = field(default_factory=list)  # what the reply is likely to contain
 
 
@@ -44,12 +58,24 @@ class Score(NamedTuple):
     logprob: float
     top: list[tuple[int, float]]
 
+    def packed(self) -> bytes:
+        return array("d", [self.logprob, *(number for entry in self.top for number in entry)]).tobytes()
+
+    @staticmethod
+    def unpacked(data: bytes) -> "Score":
+        logprob, *top = array("d", data)
+        return Score(logprob, list(zip(map(int, top[::2]), top[1::2], strict=True)))
+
 
 class PromptReport(NamedTuple):
     num_cached: int
     queued_seconds: float
-    scores: list[Score]  # from the second token on, if asked for
+    packed_scores: list[bytes]  # from the second token on, if asked for. As objects, a long prompt's would be slow
     vector: bytes = b""  # float32s, from a model with no decoder
+
+    @property
+    def scores(self) -> list[Score]:
+        return list(map(Score.unpacked, self.packed_scores))
 
 
 class Update(NamedTuple):

@@ -15,6 +15,7 @@ from redpoll.server.engine.plan import Drafts, Plan
 from redpoll.server.engine.sequence import Sequence
 
 WORTH_WAITING = 8  # tokens that another sequence is about to compute
+MOST_COMPARED = 10_000  # blocks that one step may search or take for the sequences that it admits
 
 
 class Scheduler:
@@ -102,7 +103,10 @@ class Scheduler:
         """Return the group that there was no room for, if any."""
         most, deferred = self.capacity.max_samples, set[int]()
         under_way = {upcoming(s, s.num_published) for s in self.running if s.num_published < s.num_prompt}
+        compared_before, num_taken = self.pool.num_compared, 0
         while sequence := self._next_waiting(deferred):
+            if self.pool.num_compared - compared_before + num_taken > MOST_COMPARED:
+                return None
             if len(self.running) + len(deferred) >= most:
                 return None if deferred else sequence.group
             fewest_rows = sequence.request.num_input or 1
@@ -115,6 +119,7 @@ class Scheduler:
                 continue
             if not self.pool.admit(sequence, prefix, plan.copies):
                 return sequence.group
+            num_taken += len(sequence.blocks)
             self._stop_waiting(sequence)
             self.running.append(sequence)
             self.num_running[sequence.group] += 1

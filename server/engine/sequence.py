@@ -3,12 +3,16 @@
 import hashlib
 import time
 from array import array
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from redpoll.model.batch import SAMPLING, Bias
-from redpoll.server.engine.protocol import Finish, Request, Score
+from redpoll.server.engine.bans import BanConstraint, mask_without
+from redpoll.server.engine.protocol import Finish, Request
+
+if TYPE_CHECKING:
+    from redpoll.server.engine.blocks import Bookmark
 
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow float32
 
@@ -27,6 +31,8 @@ class Constraint(Protocol):
 
 class Sequence:
     def __init__(self, request: Request, vocab_size: int, constraint: Constraint | None = None) -> None:
+        if request.bans and not request.grammar:
+            constraint = BanConstraint(request.bans, request, vocab_size)
         self.request, self.constraint = request, constraint if request.max_tokens else None
         self.group = request.id if request.group is None else request.group
         self.tokens = list(request.prompt)  # the last is negative while the step that draws it is in flight
@@ -39,9 +45,10 @@ class Sequence:
         self.num_computed = 0  # tokens that are in the cache, or will be after the steps in flight
         self.num_published = 0  # tokens that other sequences can find there
         self.num_cached: int | None = None  # tokens that it found there when first admitted
+        self.bookmark: Bookmark | None = None  # how far its prefix was last found there
         self.added_at, self.queued_seconds = time.monotonic(), 0.0
         self.next_scored = 1 if request.score_prompt else self.num_prompt  # the first position that needs logits
-        self.prompt_scores: list[Score] = []
+        self.prompt_scores: list[bytes] = []
 
         self.settings = pack_settings(request, vocab_size)
         self.wants_scores = request.sampling.top_logprobs is not None
@@ -87,9 +94,3 @@ def pack_settings(request: Request, vocab_size: int) -> bytes:
         "num_top": -1 if sampling.top_logprobs is None else sampling.top_logprobs,
     }
     return np.array(tuple(fields[name] for name in SAMPLING.names or ()), SAMPLING).tobytes()
-
-
-def mask_without(tokens: frozenset[int], vocab_size: int) -> np.ndarray:
-    allowed = np.ones(-(-vocab_size // 32) * 32, bool)
-    allowed[list(tokens)] = False
-    return np.packbits(allowed, bitorder="little").view(np.int32)

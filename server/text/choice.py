@@ -30,6 +30,14 @@ class Delta:
     def text(self) -> str:
         return "".join(piece.text for piece in self.pieces if piece.kind == "content")
 
+    def extend(self, later: "Delta") -> None:
+        self.pieces += later.pieces
+        self.scored += later.scored
+        self.finish = later.finish
+
+    def joined(self) -> "Delta":
+        return Delta(self.index, joined(self.pieces), self.scored, self.finish)
+
 
 def joined(pieces: list[Piece]) -> list[Piece]:
     """Two calls are never neighbours: arguments come between."""
@@ -49,7 +57,7 @@ class Choice:
         self.held: deque[Scored] = deque()  # a token's logprobs spell its text, so they wait with it
         self.num_tokens = self.num_reasoning = self.num_cached = 0
         self.num_parsed = self.num_sent = 0  # characters of content
-        self.prompt_scores: list[Score] = []
+        self.prompt_scores: list[bytes] = []  # packed
         self.has_called = False
         self.finish: Finish | None = None
 
@@ -67,7 +75,7 @@ class Choice:
 
     def _add(self, update: Update, pieces: list[Piece]) -> None:
         if update.prompt:
-            self.num_cached, self.prompt_scores = update.prompt.num_cached, update.prompt.scores
+            self.num_cached, self.prompt_scores = update.prompt.num_cached, update.prompt.packed_scores
         token, was_reasoning, offset = update.token, self.parser.is_reasoning, self.num_parsed
         text = "" if token is None or token in self.request.end_tokens else self.detokenizer.add(token)
         parsed = self.parser.add(text + self.detokenizer.flush(), True) if update.finish else self.parser.add(text)

@@ -15,6 +15,7 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         if token in self.tokenizer.control_ids:
+            self.strip_space &= token not in self.shown  # a space after a marker is not the text's first
             return self.shown.get(token, "")
         text = self.decoder.decode(self.tokenizer.bytes_of(token))
         if text and self.strip_space:

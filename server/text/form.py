@@ -18,6 +18,8 @@ class ReplyForm:
     tool_format: ToolFormat = GENERIC
     must_call: bool = False
     parallel: bool = True
+    is_strict: bool = False  # whether the content must match its schema in full
+    strict_tools: frozenset[str] = frozenset()  # likewise
 
     @property
     def calls_only_at_start(self) -> bool:

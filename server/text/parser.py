@@ -19,13 +19,18 @@ class ReplyParser:
     """Each state takes text, and returns what it leaves for the next state."""
 
     def __init__(self, form: ReplyForm, tokenizer: Tokenizer) -> None:
-        self.form, tools = form, form.tool_format
+        self.form, self.tokenizer, tools = form, tokenizer, form.tool_format
         # A marker that is a control token is read in its quoted form, which the model cannot spell as text.
-        self.think, self.think_end, self.opener = map(tokenizer.quote, (THINK, THINK_END, tools.opener))
+        read_as = {
+            each: tokenizer.quote(each) if tokenizer.is_control(each) else each
+            for each in (THINK, THINK_END, tools.opener)
+        }
+        self.think, self.think_end, self.opener = read_as[THINK], read_as[THINK_END], read_as[tools.opener]
         markers = [THINK, THINK_END] * (form.reasoning != "no") + [tools.opener] * bool(form.tools)
-        self.shown = {tokenizer.added[each]: tokenizer.quote(each) for each in markers if each in tokenizer.added}
+        self.shown = {tokenizer.added[each]: read_as[each] for each in markers if tokenizer.is_control(each)}
         self.pieces: list[Piece] = []
         self.held = ""
+        self.syntax = ""  # what has been read of the text before a call's arguments, or after them
         self.finder = StopFinder([self.think_end])
         self.depth, self.in_string, self.escaped = 0, False, False
         starts = {"no": self._answer_start, "maybe": self._reply_start, "begun": self._reasoning_start}
@@ -44,12 +49,19 @@ class ReplyParser:
             text = self.state(text)
         if is_last and (self.is_reasoning or self.is_content):
             self._emit("reasoning" if self.is_reasoning else "content", self.held + self.finder.flush())
+        elif is_last:
+            self._emit("content", self._unfinished_call())
         pieces, self.pieces = self.pieces, []
         return pieces
 
+    def _unfinished_call(self) -> str:
+        """A call that ends before its name does is no call, but its text is not dropped."""
+        closer = self.form.tool_format.last
+        return "" if closer.startswith(self.syntax) else self.syntax.removeprefix(closer)
+
     def _emit(self, kind: Literal["reasoning", "content", "call", "arguments"], text: str) -> None:
         if text:
-            self.pieces.append(Piece(kind, text))
+            self.pieces.append(Piece(kind, self.tokenizer.unquote(text) if self.shown else text))
 
     def _enter(self, state: Callable[[str], str], rest: str, until: str = "") -> str:
         self.state, self.held, self.finder = state, "", StopFinder([until])
@@ -79,7 +91,7 @@ class ReplyParser:
             return self._enter(self._content, text, until=self.opener if form.tools else "")
         heads = [f"{self.opener}{tools.first}{name}{tools.middle}" for name in form.tools]
         if text.startswith(tuple(heads)):
-            return self._enter(self._before_name, text.removeprefix(self.opener), until=tools.first)
+            return self._open_call(text.removeprefix(self.opener))
         self.held = text
         return "" if any(head.startswith(text) for head in heads) else self._enter(self._content, text)
 
@@ -87,22 +99,34 @@ class ReplyParser:
         self._emit("content", self.finder.add(text))
         if not self.finder.found:
             return ""
-        return self._enter(self._before_name, self.finder.held, until=self.form.tool_format.first)
+        return self._open_call(self.finder.held)
+
+    def _open_call(self, rest: str) -> str:
+        self.syntax = self.opener
+        return self._enter(self._before_name, rest, until=self.form.tool_format.first)
 
     def _before_name(self, text: str) -> str:
         if self.finder.stops:
+            self.syntax += text
             self.finder.add(text)
             if not self.finder.found:
                 return ""
             text = self.finder.held
+            self.syntax = self.syntax.removesuffix(text)
         return self._enter(self._name, text, until=self.form.tool_format.middle)
 
     def _name(self, text: str) -> str:
+        self.syntax += text
         self.held += self.finder.add(text)
         if not self.finder.found:
             return ""
         self._emit("call", self.held)
+        self.syntax = ""
         return self._enter(self._arguments, self.finder.held)
+
+    def _after_calls(self, text: str) -> str:
+        self.syntax += text
+        return ""
 
     def _arguments(self, text: str) -> str:
         for at, character in enumerate(text, 1):
@@ -115,6 +139,6 @@ class ReplyParser:
             if self.depth == 0:
                 self._emit("arguments", text[:at])
                 between = self.form.tool_format.between
-                return self._enter(self._before_name if between else lambda _: "", text[at:], until=between or "")
+                return self._enter(self._before_name if between else self._after_calls, text[at:], until=between or "")
         self._emit("arguments", text)
         return ""

@@ -2,31 +2,44 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from redpoll.model.files import read_json, read_pooling
+from redpoll.model.errors import StartupError
+from redpoll.model.folder import Folder, read_json
+from redpoll.model.pooling import Pooling, read_pooling
 from redpoll.model.tokenizer import Tokenizer
-from redpoll.server.text.template import ChatTemplate
-
-SAMPLING_DEFAULTS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
+from redpoll.server.text.generation_config import GenerationConfig
+from redpoll.server.text.template import ChatTemplate, read_sources
 
 
 class TextProfile:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Folder, chat_template: Path | None = None) -> None:
         self.folder = folder
-        self.tokenizer = tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(folder, tokenizer)
-        self.pooling = read_pooling(folder)
+        sources, has_encoder = read_sources(folder, chat_template), model_type_of(folder) == "t5"
+        self.tokenizer = tokenizer = Tokenizer(folder, "".join(sources.values()))
+        self.template = ChatTemplate(sources, tokenizer, has_turns=not has_encoder)
+        self.pooling = Pooling() if generates(folder) else read_pooling(folder)
         self.end_tokens = frozenset(tokenizer.ids_of("eos_token"))
         self.empty_prompt = (tokenizer.ids_of("bos_token") or tokenizer.ids_of("eos_token") or [0])[:1]
-        generation = read_json(folder / "generation_config.json")
-        self.defaults: dict[str, Any] = {
-            name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
-        }
-        if generation.get("do_sample") is False:
-            self.defaults["temperature"] = 0.0
+        self.generation = GenerationConfig.read(folder) if generates(folder) else GenerationConfig.model_construct()
+        self.defaults = self.generation.sampling_defaults(has_encoder)
 
     @cached_property
     def bounds(self) -> list[int]:
         """The tokens that open and close an encoder's text."""
         return self.tokenizer.encode("", add_special_tokens=True)
+
+
+def read_texts(folders: list[Folder], chat_template: Path | None) -> list[TextProfile]:
+    """`chat_template` is for the first model that generates."""
+    first = next((index for index, folder in enumerate(folders) if generates(folder)), None)
+    if chat_template and first is None:
+        raise StartupError("--chat-template needs a model that generates text")
+    return [TextProfile(folder, chat_template if index == first else None) for index, folder in enumerate(folders)]
+
+
+def generates(folder: Folder) -> bool:
+    return model_type_of(folder) != "bert"
+
+
+def model_type_of(folder: Folder) -> str | None:
+    return read_json(folder / "config.json").get("model_type")

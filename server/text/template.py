@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -10,15 +11,18 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from redpoll.model.errors import StartupError
-from redpoll.model.files import read_json
+from redpoll.model.folder import MORE_TEMPLATES, Folder, read_json, read_text
 from redpoll.model.tokenizer import Tokenizer
-from redpoll.server.text.form import THINK_END
+from redpoll.model.tokenizer_files import read_tokenizer_config
+from redpoll.server.text.form import THINK, THINK_END
 from redpoll.server.text.tools import Json, find_tool_format
+from redpoll.server.text.turns import TurnRules, complete_tools
 
 # For a model that has no template of its own. A reply ends where the model starts another turn.
 PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n{% endfor %}Assistant:"
 JOINED = "{{ messages | map(attribute='content') | join('\n') }}"  # for an encoder-decoder, which has no turns
 PLAIN_STOPS = ["\nUser:", "\nAssistant:", "\nSystem:", "\nTool:"]
+BARE_TOOL = {"type": "function", "function": {"name": "probe"}}
 
 
 class TemplateRefusal(Exception):
@@ -26,14 +30,13 @@ class TemplateRefusal(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer, has_turns: bool) -> None:
         self.tokenizer = tokenizer
-        sources = read_sources(folder, tokenizer.config)
         self.source = sources.get("default", "")
         self.tool_format = find_tool_format(sources.get("tool_use", self.source))
         self.reasons = THINK_END in self.source
         self.is_plain = not self.source
-        plain = JOINED if read_json(folder / "config.json").get("model_type") == "t5" else PLAIN
+        plain = PLAIN if has_turns else JOINED
         self.stops = PLAIN_STOPS if self.is_plain and plain == PLAIN else []
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
@@ -44,18 +47,38 @@ class ChatTemplate:
             self.template = environment.from_string(self.source or plain)
             self.tool_template = environment.from_string(sources.get("tool_use") or self.source or plain)
         except jinja2.TemplateError as error:
-            raise StartupError(f"the model's chat template is not valid: {error}") from None
+            raise StartupError(f"the chat template is not valid: {error}") from None
+        self.rules = TurnRules.of(partial(self._render, tools=[], variables={}))
+        self.tool_rules = self.rules
+        if self.tool_format.is_native:
+            self.tool_rules = TurnRules.of(partial(self._render, tools=complete_tools([BARE_TOOL]), variables={}))
+        try:
+            self._render([{"role": "user", "content": "Hi"}], [BARE_TOOL], {})
+            self.takes_bare_tools = True
+        except Exception:
+            self.takes_bare_tools = False
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
         """The prompt, for `Tokenizer.encode`. Only the template's own control tokens are live in it."""
-        messages, tools = self.tool_format.adapt(messages, tools or [])
-        given = self._quote(
-            (variables or {}) | {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
-        )
+        messages, tools = self.tool_format.adapt(list(map(self._quote_message, messages)), self._quote(tools or []))
+        messages = (self.tool_rules if tools else self.rules).apply(messages)
+        tools = tools if self.takes_bare_tools else complete_tools(tools)
         try:
-            return (self.tool_template if tools else self.template).render(given | self.tokenizer.named)
+            return self._render(messages, tools, self._quote(variables or {}))
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateRefusal(self.tokenizer.unquote(str(error))[:200]) from None
+
+    def _render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        given = variables | {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        return (self.tool_template if tools else self.template).render(given | self.tokenizer.named)
+
+    def _quote_message(self, message: Json) -> Json:
+        quoted = self._quote(message)
+        if message["role"] == "assistant":  # templates look for the thoughts in a past reply, to take them out
+            for marker in (THINK, THINK_END):
+                if not self.tokenizer.is_control(marker):
+                    quoted["content"] = quoted["content"].replace(self.tokenizer.quote(marker), marker)
+        return quoted
 
     def _quote(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -65,11 +88,20 @@ class ChatTemplate:
         return self.tokenizer.quote(value) if isinstance(value, str) else value
 
 
-def read_sources(folder: Path, tokenizer_config: Json) -> dict[str, str]:
+def read_sources(folder: Folder, replacement: Path | None = None) -> dict[str, str]:
     """A model may have several templates, by name."""
-    if (path := folder / "chat_template.jinja").exists():
-        return {"default": path.read_text("utf-8-sig")}
-    source = (read_json(folder / "chat_template.json") | tokenizer_config).get("chat_template") or ""
+    if replacement:
+        if "{" not in (source := read_text(replacement.expanduser())):
+            raise StartupError(f"{replacement} is not a Jinja template")
+        return {"default": source}
+    files = {path.stem: path for path in (folder / MORE_TEMPLATES).glob("*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    source = (read_json(folder / "chat_template.json") | read_tokenizer_config(folder)).get("chat_template") or ""
+    if isinstance(source, dict):
+        return source
     return {entry["name"]: entry["template"] for entry in source} if isinstance(source, list) else {"default": source}
 
 

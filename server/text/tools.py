@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 Json = dict[str, Any]
@@ -38,24 +39,24 @@ class ToolFormat:
         if self.is_native:
             return [self._shorten_ids(message) for message in messages] if self.id_length else messages, tools
         plain: list[Json] = []
-        for previous, message in zip([{}, *messages], messages, strict=False):
-            content = message["content"]
-            if calls := message.get("tool_calls"):
-                content = "\n".join(filter(None, [content, self.write([call["function"] for call in calls])]))
-            if message["role"] != "tool":
-                plain.append({key: message[key] for key in message if key != "tool_calls"} | {"content": content})
-                continue
-            response = f"<tool_response>\n{content}\n</tool_response>"
-            if previous.get("role") == "tool":  # some templates insist that turns alternate
-                plain[-1]["content"] += f"\n{response}"
+        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if is_result:
+                results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+                plain.append({"role": "user", "content": "\n".join(results)})
             else:
-                plain.append({"role": "user", "content": response})
+                plain += map(self._with_calls_as_text, run)
         if tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
             content = "\n\n".join([*system, GENERIC_INSTRUCTIONS.format(tools=listed)])
             plain.insert(0, {"role": "system", "content": content})
         return plain, []
+
+    def _with_calls_as_text(self, message: Json) -> Json:
+        if not (calls := message.get("tool_calls")):
+            return message
+        content = "\n".join(filter(None, [message["content"], self.write([call["function"] for call in calls])]))
+        return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
 
     def _shorten_ids(self, message: Json) -> Json:
         def short(call_id: str) -> str:

@@ -158,3 +158,61 @@ def test_an_idle_server_uses_no_cpu(strict):
         return seconds() == before
 
     eventually(is_idle)
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_forced_run_costs_only_the_tokens_that_are_asked_for(server, is_strict):
+    schema = {"type": "array", "minItems": 10_000, "items": {"const": "word " * 240}}
+    shape = {"type": "json_schema", "json_schema": {"name": "long", "schema": schema, "strict": is_strict}}
+    before = server.engine.memory_info().rss
+    choice = server.chat(response_format=shape, max_tokens=12).choices[0]
+    assert json.dumps(["word " * 240]).startswith(choice.message.content)
+    assert (choice.finish_reason, server.engine.memory_info().rss - before < 100 << 20) == ("length", True)
+
+
+def test_a_large_reply_is_sent_as_it_is_written(server):
+    body = {"prompt": list(range(500)), "echo": True, "logprobs": 20, "n": 128, "max_tokens": 1}
+    process = psutil.Process(server.process.pid)
+    before = process.memory_info().rss
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        grown, data = process.memory_info().rss - before, response.read()
+    assert "content-length" not in response.headers
+    assert grown < len(data) / 2
+    assert [len(choice["logprobs"]["top_logprobs"]) for choice in json.loads(data)["choices"]] == [501] * 128
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"ignored": [[]] * 1_000_000}, "over 200,000 arrays and objects"),
+        ({"ignored": [0] * 3_000_000}, "over 2,000,000 values"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a"}}] * 10_001}]}, "at most 10000"),
+        ({"messages": [{"role": "tool", "content": "word " * 300}] * 9999}, "over 262144 characters"),
+        ({"chat_template_kwargs": {"a": ["word"] * 100_000}}, "over 64 KiB"),
+    ],
+    ids=["lists", "numbers", "calls", "results", "variables"],
+)
+def test_every_list_is_bounded(server, fields, words):
+    response = server.http.post("/v1/chat/completions", json={"messages": as_messages("Hi"), "max_tokens": 1} | fields)
+    assert words in response.json()["error"]["message"]
+
+
+def test_brackets_and_escapes_in_a_string_are_not_counted(server):
+    body = {"prompt": "Hi", "max_tokens": 1, "ignored": ['[{,\\"\\' * 700_001, "\\" * 300_001, "[" * 300_000]}
+    assert server.http.post("/v1/completions", json=body).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"max_tokens": 5000}, (DISTIL, "context_length_exceeded", "prompt")),
+        ({"temperature": 9}, (DISTIL, "none", "temperature")),
+        ({"model": "gpt-4o"}, ("gpt-4o", "model_not_found", "model")),
+        ({"model": "two\nlines"}, ("other", "model_not_found", "model")),
+    ],
+)
+def test_a_refusal_is_logged_with_its_cause(strict, fields, expected):
+    request_id = strict.http.post("/v1/completions", json={"prompt": "Hi"} | fields).headers["x-request-id"]
+    eventually(lambda: logged(strict, id=request_id))
+    [line] = logged(strict, id=request_id)
+    assert (line["model"], line["code"], line["param"]) == expected

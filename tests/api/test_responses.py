@@ -1,6 +1,5 @@
 """/v1/responses, through the SDK."""
 
-import json
 from itertools import groupby
 
 import openai
@@ -112,10 +111,10 @@ def test_what_is_not_implemented_is_refused(smol, options, param):
 
 def test_the_store_is_bounded_and_private(monkeypatch):
     now = [0]
-    responses, entry = store.ResponseStore(lambda: now[0]), store.Stored({"id": "0"}, [])
-    monkeypatch.setattr(store, "MAX_STORED_BYTES", 3 * len(json.dumps(entry, separators=",:")))
+    responses, entry = store.ResponseStore(lambda: now[0]), store.Stored(b"{}", b"[]", b"[]")
+    monkeypatch.setattr(store, "MAX_STORED_BYTES", 3 * entry.size)
     for index in range(5):
-        responses.put(0, entry._replace(response={"id": str(index)}))
+        responses.put(0, str(index), entry)
     assert [key[1] for key in responses.entries] == ["2", "3", "4"]
     with pytest.raises(ApiError):
         responses.get(1, "4")

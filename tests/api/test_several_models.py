@@ -6,13 +6,12 @@ import numpy as np
 import openai
 import pytest
 import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoTokenizer
 
-from support.models import SMOL, oracle
-from support.servers import as_messages, serving
+from support.models import EMBED, FLAN, RERANK, SMOL, oracle
+from support.servers import as_messages, failure, serving
 
-EMBED, RERANK = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-FLAN = "google/flan-t5-small"
 TEXTS = ["Redpolls eat birch seeds.", "", "Der Zug ist spät 🐦", "The finch is a small bird of the north. " * 20]
 LONG = "seeds and more " * 400
 
@@ -99,3 +98,68 @@ def test_flan_t5_gives_the_same_greedy_text():
             assert server.chat(prompt, max_tokens=64, temperature=0).choices[0].message.content == expected
         with pytest.raises(openai.BadRequestError, match="echo"):
             server.complete(echo=True, logprobs=1)
+
+
+@pytest.fixture(scope="module")
+def flan():
+    with serving(FLAN) as server:
+        yield server
+
+
+def test_an_encoder_decoder_is_greedy_unless_asked(flan):
+    texts = [
+        flan.chat("Write a story.", max_tokens=30, **options).choices[0].message.content
+        for options in ({}, {"temperature": 0}, {"temperature": 1, "seed": 0})
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_control_text_stays_text_in_a_unigram_vocabulary(flan):
+    pieces = ["▁A", "<unk>", "/", "s", ">", "</s>"]  # it has no token for "<"
+    assert flan.chat("A</s>", max_tokens=1).usage.prompt_tokens == len(pieces)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_json_needs_braces_in_the_vocabulary(flan, stream):
+    with pytest.raises(openai.BadRequestError, match=r"vocabulary has no token for \{ \}"):
+        flan.chat(response_format={"type": "json_object"}, stream=stream)
+
+
+def test_control_text_stays_text_in_embeddings_and_reranking(server):
+    def score(marker):
+        body = {"query": f"what is a bert separator {marker}", "documents": [f"The {marker} token separates sentences"]}
+        return server.http.post("/v1/rerank", json=body).json()["results"][0]["relevance_score"]
+
+    assert score("[SEP]") == score("[sep]") == pytest.approx(0.07, abs=0.01)
+    assert (embed(server, "a [MASK] [CLS]") == embed(server, "a [mask] [cls]")).all()
+
+
+def test_word_pieces_are_joined(server):
+    tokens = AutoTokenizer.from_pretrained(EMBED).convert_tokens_to_ids(["[CLS]", "hello", "world", "##s", "!"])
+    reply = server.http.post("/detokenize", json={"model": "embed", "tokens": tokens})
+    assert reply.json() == {"prompt": "[CLS] hello worlds!"}
+
+
+@pytest.mark.parametrize("given", [["a" * 15_000_000], [" " * 1_900_000] * 8], ids=["a word", "spaces"])
+def test_only_the_start_of_an_endless_input_is_read(server, given):
+    with pytest.raises(openai.BadRequestError, match=r"input\[0\] has over 262144 characters.*--truncate"):
+        embed(server, given)
+    assert embed(server, given, extra_body={"truncate": True}).shape == (len(given), 384)
+
+
+def test_sentence_transformers_files_are_followed_and_the_operator_may_truncate(tmp_path):
+    embedder = SentenceTransformer(EMBED, truncate_dim=128, prompts={"query": "Find: "}, default_prompt_name="query")
+    embedder.tokenizer.truncation_side = "left"
+    embedder.save(str(tmp_path / "embedder"))
+    ranker = CrossEncoder(RERANK, prompts={"query": "Find: "}, default_prompt_name="query")
+    ranker.save(str(tmp_path / "ranker"))
+    texts = [TEXTS[0], TEXTS[2] + LONG + TEXTS[0]]
+    with serving(tmp_path / "embedder", tmp_path / "ranker", "--alias", "embed", "--truncate") as server:
+        np.testing.assert_allclose(embed(server, texts), embedder.encode(texts), atol=3e-4)
+        results = server.http.post("/v1/rerank", json={"query": "finch food", "documents": texts}).json()["results"]
+        expected = ranker.predict([("finch food", text) for text in texts], activation_fn=torch.nn.Sigmoid())
+        assert [each["relevance_score"] for each in results] == pytest.approx(sorted(expected)[::-1], rel=0.02)
+        with pytest.raises(openai.BadRequestError):
+            embed(server, texts, extra_body={"truncate": False})
+    (tmp_path / "embedder/1_Pooling/config.json").write_text('{"pooling_mode": "mean", "include_prompt": false}')
+    assert "include_prompt" in failure(tmp_path / "embedder")

@@ -18,8 +18,8 @@ SHORT = {"type": "string", "maxLength": 12}
 PERSON = {"type": "object", "properties": {"name": SHORT, "happy": {"type": "boolean"}}, "required": ["name", "happy"]}
 
 
-def shaped(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def shaped(schema, strict=True):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": strict}}
 
 
 class Size(enum.Enum):
@@ -141,10 +141,11 @@ def random_schema(generator, depth=0):
     )
 
 
-def test_two_hundred_schemas_end_and_validate(smol):
+@pytest.mark.parametrize("strict", [True, False])
+def test_two_hundred_schemas_end_and_validate(smol, strict):
     def ends(seed):
         schema = random_schema(random.Random(seed)) | {"$defs": {"person": PERSON}}
-        options = {"response_format": shaped(schema), "temperature": 1, "seed": seed, "max_tokens": 400}
+        options = {"response_format": shaped(schema, strict), "temperature": 1, "seed": seed, "max_tokens": 400}
         choice = smol.chat("Make up an example, as JSON.", **options).choices[0]
         if choice.finish_reason == "stop":
             jsonschema.validate(json.loads(choice.message.content), schema, format_checker=jsonschema.FormatChecker())
@@ -154,3 +155,21 @@ def test_two_hundred_schemas_end_and_validate(smol):
         ended = sum(pool.map(ends, range(200)))
     print(f"{ended} of 200 ended")
     assert ended >= 190
+
+
+def test_keys_come_in_any_order_unless_strict(smol):
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
+    prompt = 'Copy this exactly: {"b": 2, "a": 1}'
+    reply = smol.chat(prompt, response_format=shaped(schema, strict=False), temperature=0)
+    assert reply.choices[0].message.content == '{"b": 2, "a": 1}'
+
+
+@pytest.mark.parametrize("schema", [{"type": "wizard"}, {"$ref": "#"}], ids=str)
+def test_an_invalid_schema_is_refused_even_if_not_strict(gpt2, schema):
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        gpt2.chat(response_format=shaped(schema, strict=False))
+
+
+def test_a_schema_that_fails_only_in_the_engine_is_refused_before_any_header(gpt2):
+    with pytest.raises(openai.BadRequestError):
+        gpt2.chat(response_format=shaped({"$ref": "#"}), stream=True)

@@ -125,3 +125,44 @@ def test_responses_have_a_reasoning_item(reasoner):
         thought, message = stream.get_final_response().output
     assert (thought.type, message.type) == ("reasoning", "message")
     assert thought.content[0].text
+
+
+def tool_with(schema, **more):
+    parameters = {"type": "object", "properties": {"x": schema}, "required": ["x"]}
+    return {"type": "function", "function": {"name": "odd", "parameters": parameters, **more}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "kind"),
+    [
+        ({"type": "string", "format": "path", "maxLength": 8}, str),
+        ({"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "maxItems": 2}, list),
+        ({"type": "object", "propertyNames": {"maxLength": 2}, "maxProperties": 0}, dict),
+        ({"type": "boolean", "not": {"const": 1}}, bool),
+        ({"type": "string", "pattern": "^(?!0)[0-9]{2}$"}, str),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_enforced_is_refused_only_if_strict(smol, schema, kind):
+    tool = tool_with(schema)
+    [call] = smol.chat(tools=[*TOOLS, tool], tool_choice=tool, seed=0).choices[0].message.tool_calls
+    assert isinstance(json.loads(call.function.arguments)["x"], kind)
+    with pytest.raises(openai.BadRequestError, match="the tool 'odd'"):
+        smol.chat(tools=[*TOOLS, tool_with(schema, strict=True)])
+
+
+@pytest.mark.parametrize(
+    "more", [{"required": []}, {"description": "None", "$schema": "http://json-schema.org/schema#"}]
+)
+def test_a_tool_with_no_parameters_gets_no_arguments(smol, more):
+    tool = {
+        "type": "function",
+        "function": {"name": "clock", "parameters": {"type": "object", "properties": {}} | more},
+    }
+    reply = smol.chat(tools=[tool], tool_choice=tool, logit_bias={"18": 20}, max_tokens=40)  # a quotation mark
+    assert check(reply.choices[0]) == [("clock", "{}")]
+
+
+def test_a_call_that_is_cut_before_its_name_ends_is_content(smol):
+    message = smol.chat(tools=TOOLS, tool_choice="required", max_tokens=8).choices[0].message
+    assert (message.content[:12], message.tool_calls) == ("<tool_call>\n", None)

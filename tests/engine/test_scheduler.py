@@ -1,12 +1,14 @@
 """The engine on a back end with no model, which checks that every row finds its own prefix in the cache."""
 
 import random
+import time
 import zlib
 
 import numpy as np
 import pytest
 
 from redpoll.model.batch import Capacity, Result
+from redpoll.server.engine.blocks import Block
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.protocol import Request, Sampling
 from support.engines import always_drafting, run, tokens_of
@@ -196,3 +198,40 @@ def test_a_long_prompt_does_not_starve_a_short_one():
     engine.add(Request(0, [1] * 1500, 1))
     engine.step()
     assert steps_until_it_ends(engine, Request(1, [2] * 40, 1)) < 4
+
+
+def test_requests_that_wait_for_a_prefix_do_not_search_it_again_at_every_step(monkeypatch):
+    searches, closest_child = [], Block.closest_child
+    monkeypatch.setattr(Block, "closest_child", lambda *given: searches.append(1) or closest_child(*given))
+    engine = engine_with(max_context=1300, block_size=4, num_blocks=400, max_rows=8, max_samples=8)
+    prompt = random.Random(0).choices(range(VOCAB), k=1200)
+    run(engine, [Request(index, prompt, 1) for index in range(8)])
+    assert len(searches) < 2 * 8 * len(prompt) / 4
+
+
+class SlowConstraint:
+    """It allows every token, and each mask takes a second by the engine's clock."""
+
+    masks, num_taken, is_complete = [None] * 100, 0, False
+
+    def __init__(self, clock):
+        self.clock = clock
+
+    def advance(self, token):
+        self.clock[0] += token is not None
+        return []
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_slow_masks_take_turns_and_hold_up_no_other_request(monkeypatch, overlaps):
+    clock, engine, updates = [0], engine_with(overlaps), []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    requests = [Request(index, [index % 3, 1], 6) for index in range(9)]
+    for request in requests:
+        engine.add(request, SlowConstraint(clock) if request.id else None)
+    while engine.busy:
+        started = clock[0]
+        updates += engine.step()
+        assert clock[0] - started <= 1
+    assert next(update.id for update in updates if update.finish) == 0
+    assert [[u.token for u in updates if u.id == each.id] for each in requests] == list(map(continuation, requests))

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 
@@ -15,7 +14,7 @@ from safetensors.torch import save_file
 from redpoll.model.errors import StartupError
 from redpoll.server.engine.protocol import Request, Sampling
 from support.engines import BACKENDS, TUNED, load, prompt_logprobs, run, tokens_of
-from support.models import TINY, oracle, oracle_logprobs, random_tokens, tiny
+from support.models import TINY, edited, oracle, oracle_logprobs, random_tokens, tiny
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -67,13 +66,6 @@ def test_integer_sums_never_overflow(tmp_path, quantize, size):
     save_file(tensors, edited(tiny("gpt2"), tmp_path) / "model.safetensors")
     expected = (signs @ signs[5] / 8).log_softmax(0)[[5, 6]]
     np.testing.assert_allclose(prompt_logprobs(load(tmp_path, quantize=quantize), [0, 5, 6]), expected, atol=0.05)
-
-
-def edited(folder, tmp_path, drop=(), **changes):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in drop}))
-    return tmp_path
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

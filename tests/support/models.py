@@ -1,6 +1,8 @@
 """Real models by name, tiny random ones in every family, and transformers as their oracle."""
 
+import json
 import random
+import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -9,6 +11,8 @@ import torch
 import transformers
 
 SMOL, GPT2, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "distilbert/distilgpt2"
+EMBED, RERANK = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+FLAN = "google/flan-t5-small"
 
 # No size is a multiple of a vector's, so every kernel meets its ragged edge.
 VOCAB = 301
@@ -83,6 +87,13 @@ def tiny(name, dtype=torch.float32):
     return folder
 
 
+def edited(folder, tmp_path, drop=(), **changes):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in drop}))
+    return tmp_path
+
+
 def oracle(name, kind="AutoModelForCausalLM"):
     return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
 
@@ -91,9 +102,8 @@ def oracle(name, kind="AutoModelForCausalLM"):
 def oracle_logprobs(model, tokens):
     """Of each token after the first."""
     ids = torch.tensor(tokens)
-    hidden = model.base_model(ids[None]).last_hidden_state[0, :-1]
-    chunks = zip(hidden.split(512), ids[1:, None].split(512), strict=True)
-    return torch.cat([model.lm_head(rows).log_softmax(1).gather(1, targets)[:, 0] for rows, targets in chunks]).numpy()
+    chunks = zip(model(ids[None]).logits[0, :-1].split(512), ids[1:, None].split(512), strict=True)
+    return torch.cat([logits.float().log_softmax(1).gather(1, targets)[:, 0] for logits, targets in chunks]).numpy()
 
 
 def random_tokens(count, seed=0):

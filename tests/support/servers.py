@@ -83,6 +83,14 @@ def serving(*arguments, command=REDPOLL, **options):
                 process.terminate()
 
 
+def failure(*arguments, **variables):
+    command = [REDPOLL, "serve", "--port", "0", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | variables)
+    assert done.returncode != 0
+    [line] = done.stderr.splitlines()
+    return line
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -6,10 +6,19 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from redpoll.model.batch import MAX_TOP_LOGPROBS
-from redpoll.server.api.conversation import Content, Conversation, Function, Invocation, OutputFormat, ToolMode, text_of
+from redpoll.server.api.conversation import (
+    Content,
+    Conversation,
+    Effort,
+    Function,
+    Invocation,
+    OutputFormat,
+    ToolMode,
+    text_of,
+)
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.limits import MAX_MESSAGES, MAX_TOOLS
-from redpoll.server.api.schemas import Json, SamplingFields, Schema
+from redpoll.server.api.schemas import FreeForm, Json, SamplingFields, Schema
 
 
 class MessageItem(Schema):
@@ -35,7 +44,7 @@ class ReasoningPart(Schema):
 
 class ReasoningItem(Schema):
     type: Literal["reasoning"]
-    content: Annotated[list[ReasoningPart], Field(fail_fast=True)] = []
+    content: Annotated[list[ReasoningPart], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
 
 
 class ItemReference(Schema):
@@ -59,7 +68,6 @@ read_item: Callable[[Json], Item] = TypeAdapter(Item).validate_python
 
 class FlatTool(Function):
     type: Literal["function"]
-    strict: bool | None = Field(None, exclude=True)
 
 
 FlatTools = Annotated[list[FlatTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
@@ -72,7 +80,7 @@ class AllowedTools(Schema):
 
 
 class TextFormat(OutputFormat):
-    name: str = "answer"
+    name: str = Field(default="answer", max_length=1000)
 
 
 class TextOptions(Schema):
@@ -80,17 +88,19 @@ class TextOptions(Schema):
 
 
 class ReasoningOptions(Schema):
-    effort: str | None = None
+    effort: Effort | None = None
 
 
 class ResponsesRequest(SamplingFields):
-    unsupported: ClassVar[dict[str, list[Any]]] = {
+    unsupported: ClassVar[dict[str, list[Any]]] = SamplingFields.unsupported | {
         **{name: [] for name in ("conversation", "prompt", "moderation")},
         "background": [False],
         "context_management": [[]],
         "truncation": ["disabled"],
         "n": [1],
+        "response_format": [{"type": "text"}],
     }
+    limit_name: ClassVar[str] = "max_output_tokens"
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -101,9 +111,9 @@ class ResponsesRequest(SamplingFields):
     tool_choice: ToolMode | FlatTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: Annotated[list[str], Field(fail_fast=True)] = []
+    include: Annotated[list[str], Field(max_length=64, fail_fast=True)] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    metadata: Annotated[dict[str, Any], Field(max_length=64)] = {}
+    metadata: Annotated[FreeForm, Field(max_length=64)] = {}
 
     @property
     def items(self) -> list[Item]:
@@ -123,6 +133,7 @@ class ResponsesRequest(SamplingFields):
             max_tokens=self.max_output_tokens,
             top_logprobs=self.top_logprobs if wants_logprobs else None,
             schema=self.text.format.content_schema("text.format"),
+            is_strict=bool(self.text.format.strict),
             functions=list(self.tools),
             tool_mode=choice if isinstance(choice, str) else choice.mode,
             allowed_tools=None if isinstance(choice, str) else [tool.name for tool in choice.tools],

@@ -1,20 +1,22 @@
 """POST /v1/responses, and GET and DELETE for a stored one."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cache
 
 from fastapi import APIRouter, Request, Response
+from pydantic_core import from_json, to_json
 
+from redpoll.server.api.body import JsonRoute
 from redpoll.server.api.call import call_of
 from redpoll.server.api.errors import ApiError
+from redpoll.server.api.json_writer import json_pieces
 from redpoll.server.api.responses.request import Item, ItemReference, ResponsesRequest, read_item, to_messages
 from redpoll.server.api.responses.store import ResponseStore, Stored
 from redpoll.server.api.responses.writer import ResponseWriter, response_id_of
 from redpoll.server.api.schemas import Json
-from redpoll.server.api.served import find_served
-from redpoll.server.api.transport import JsonRoute, StreamedReply, WholeReply
+from redpoll.server.api.served import ServedModel, find_served
+from redpoll.server.api.transport import Events, StreamedReply, WholeReply
 from redpoll.server.text.choice import Delta
 
 router = APIRouter(route_class=JsonRoute)
@@ -24,58 +26,68 @@ def store_of(request: Request) -> ResponseStore:
     return request.app.state.responses
 
 
-def gather_messages(fields: ResponsesRequest, store: ResponseStore, tenant: int) -> list[Json]:
+def gather_messages(fields: ResponsesRequest, model: ServedModel, store: ResponseStore, tenant: int) -> list[Json]:
+    referred_size = 0
+
     @cache
-    def output_of(response_id: str) -> dict[str, Item]:
-        return {item["id"]: read_item(item) for item in store.get(tenant, response_id, "input").response["output"]}
+    def output_of(response_id: str) -> dict[str, Json]:
+        return {item["id"]: item for item in from_json(store.get(tenant, response_id, "input").items)}
 
     def resolve(item: Item) -> Item:
+        nonlocal referred_size
         if not isinstance(item, ItemReference):
             return item
-        if found := output_of(response_id_of(item.id)).get(item.id):
-            return found
-        raise ApiError("'input' refers to an item that is not stored.", "input")
+        if not (found := output_of(response_id_of(item.id)).get(item.id)):
+            raise ApiError("'input' refers to an item that is not stored.", "input")
+        referred_size += len(to_json(found).decode())
+        model.check_characters(referred_size, "input")
+        return read_item(found)
 
     previous = fields.previous_response_id
-    earlier = store.get(tenant, previous, "previous_response_id").messages if previous else []
+    earlier = from_json(store.get(tenant, previous, "previous_response_id").messages) if previous else []
     return earlier + to_messages([resolve(item) for item in fields.items])
+
+
+def to_store(response: Json, messages: list[Json]) -> Stored:
+    items = to_json(response["output"], fallback=lambda logprobs: [])
+    reply = to_messages([read_item(item) for item in from_json(items)])
+    return Stored(b"".join(json_pieces(response)), items, to_json(messages + reply))
 
 
 @router.post("/v1/responses")
 async def create_response(fields: ResponsesRequest, request: Request) -> Response:
     model, tenant, store = find_served(request, fields.model, "generate"), call_of(request).tenant, store_of(request)
-    messages = gather_messages(fields, store, tenant)
-    generation = await asyncio.to_thread(lambda: fields.conversation(messages).start(model, fields, call_of(request)))
-    writer = ResponseWriter(fields, generation)
 
-    def add(delta: Delta) -> None:
+    def prepare() -> tuple[list[Json], ResponseWriter]:
+        messages = gather_messages(fields, model, store, tenant)
+        return messages, ResponseWriter(fields, fields.conversation(messages).start(model, fields, call_of(request)))
+
+    messages, writer = await asyncio.to_thread(prepare)
+    generation = writer.generation
+
+    async def add(delta: Delta) -> None:
         writer.add(delta)
         if delta.finish and fields.store:  # before the client hears of the end, because it may continue at once
-            reply = to_messages([read_item(item) for item in writer.response["output"]])
-            store.put(tenant, Stored(writer.response, messages + reply))
+            store.put(tenant, writer.response["id"], await asyncio.to_thread(to_store, writer.response, messages))
 
     async def whole() -> Json:
-        add((await generation.whole())[0])
+        await add((await generation.whole())[0].joined())
         return writer.response
 
-    async def events() -> AsyncGenerator[bytes, None]:
-        try:
-            async with aclosing(generation.deltas()) as stream:
-                async for [delta] in stream:
-                    add(delta)
-                    yield writer.take_events()
-        except ApiError as error:
-            writer.fail(error)
-            yield writer.take_events()
+    async def events() -> Events:
+        async with aclosing(generation.deltas()) as stream:
+            async for [delta] in stream:
+                await add(delta)
+                yield writer.take_events()
 
-    return StreamedReply(events()) if fields.stream else WholeReply(whole)
+    return StreamedReply(events(), generation.may_be_refused, writer.fail) if fields.stream else WholeReply(whole)
 
 
 @router.get("/v1/responses/{response_id}")
-async def retrieve_response(response_id: str, request: Request, stream: bool = False) -> Json:
+async def retrieve_response(response_id: str, request: Request, stream: bool = False) -> Response:
     if stream:
         raise ApiError("A stored response cannot be streamed again.", "stream", "unsupported_parameter")
-    return store_of(request).get(call_of(request).tenant, response_id).response
+    return Response(store_of(request).get(call_of(request).tenant, response_id).response, media_type="application/json")
 
 
 @router.delete("/v1/responses/{response_id}")

@@ -1,15 +1,16 @@
 """Build a response from deltas, and the events that tell a stream about it."""
 
 import time
-
-from pydantic_core import to_json
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from redpoll.server.api.envelope import new_id
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.generation import Generation
+from redpoll.server.api.json_writer import json_pieces
 from redpoll.server.api.responses.request import ResponsesRequest
 from redpoll.server.api.schemas import Json
-from redpoll.server.text.choice import Delta
+from redpoll.server.text.choice import Delta, Scored
 
 # For each kind of piece: its item's type, the prefix of that item's id, and the name of its text events.
 KINDS = {
@@ -35,17 +36,17 @@ class ResponseWriter:
             "output": [],
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
         }
-        self.events: list[bytes] = []
+        self.events: list[Iterable[bytes]] = []
         self.num_events = 0
         self.kind = ""  # of the open item
         self.texts: list[str] = []
-        self.logprobs: list[Json] = []
+        self.logprobs: list[Scored] = []
         self._event("response.created", response=self.response)
         self._event("response.in_progress", response=self.response)
 
-    def take_events(self) -> bytes:
+    def take_events(self) -> Iterator[bytes]:
         events, self.events = self.events, []
-        return b"".join(events)
+        return chain.from_iterable(events)
 
     def add(self, delta: Delta) -> None:
         for kind, text in delta.pieces:
@@ -53,15 +54,16 @@ class ResponseWriter:
                 self._close("completed")
                 self._open(kind, text)
             if kind != "call":
-                logprobs = self.generation.describe(delta.scored) if kind == "content" else []
+                logprobs = delta.scored if kind == "content" else []
                 self.texts.append(text)
                 self.logprobs += logprobs
                 self._text_event("delta", logprobs, delta=text)
         if delta.finish:
             self._finish("incomplete" if delta.finish == "length" else "completed")
 
-    def fail(self, error: ApiError) -> None:
+    def fail(self, error: ApiError) -> Iterator[bytes]:
         self._event("error", message=error.detail, code=error.code, param=error.param, **error.body())
+        return self.take_events()
 
     def _finish(self, status: str) -> None:
         if not self.response["output"]:
@@ -114,7 +116,9 @@ class ResponseWriter:
         self._event("response.output_item.done", output_index=len(self.response["output"]) - 1, item=item)
 
     def _part(self) -> Json:
-        extras = {"annotations": [], "logprobs": self.logprobs} if self.kind == "content" else {}
+        extras = (
+            {"annotations": [], "logprobs": self.generation.describe(self.logprobs)} if self.kind == "content" else {}
+        )
         return {"type": KINDS[self.kind][2], "text": "".join(self.texts), **extras}
 
     def _place(self) -> Json:
@@ -122,12 +126,12 @@ class ResponseWriter:
         within = {} if self.kind == "call" else {"content_index": 0}
         return {"item_id": output[-1]["id"], "output_index": len(output) - 1, **within}
 
-    def _text_event(self, stage: str, logprobs: list[Json], **fields: str) -> None:
-        extras = {"logprobs": logprobs} if self.kind == "content" else {}
+    def _text_event(self, stage: str, logprobs: list[Scored], **fields: str) -> None:
+        extras = {"logprobs": self.generation.describe(logprobs)} if self.kind == "content" else {}
         self._event(f"response.{KINDS[self.kind][2]}.{stage}", **self._place(), **fields, **extras)
 
     def _event(self, kind: str, **fields: object) -> None:
         if self.is_streamed:
-            data = to_json({"type": kind, "sequence_number": self.num_events, **fields})
-            self.events.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+            pieces = json_pieces({"type": kind, "sequence_number": self.num_events, **fields})
+            self.events.append(chain([b"event: %b\ndata: " % kind.encode()], pieces, [b"\n\n"]))
             self.num_events += 1

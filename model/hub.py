@@ -1,0 +1,111 @@
+"""Models on the Hugging Face hub, kept in its usual cache. Other programs leave parts of snapshots there too."""
+
+import glob
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from redpoll.model.errors import StartupError
+from redpoll.model.folder import ADAPTER_CONFIG, MORE_TEMPLATES, read_json
+
+log = logging.getLogger("redpoll.hub")
+
+# All but the weights. A pattern's star matches slashes too, so other folders are ruled out by their first letters.
+SIDE_FILES = ["*.json", "merges.txt", "chat_template.jinja", f"{MORE_TEMPLATES}/*.jinja"]
+OTHER_FOLDERS = ["[!1a]*/*", "a[!d]*/*"]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository. Its side files are in `folder`."""
+
+    repository: str
+    folder: Path
+    names: list[str]  # of the commit's files, downloaded or not
+
+    def download(self, names: list[str]) -> None:
+        if missing := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
+            from huggingface_hub import snapshot_download
+
+            try:
+                snapshot_download(self.repository, revision=self.folder.name, allow_patterns=missing)
+            except OSError as error:
+                raise StartupError(f"{missing[0]} of {self.repository} is not cached, and {reason_of(error)}") from None
+
+
+class NotOnHub(Exception):
+    """The message says why, to follow "it is not a folder, and"."""
+
+
+def open_snapshot(repository: str, revision: str | None) -> Snapshot:
+    """The network is used unless the cache has the commit's list of files, and every side file in that list."""
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, utils
+
+    def side_files(offline: bool) -> Path:
+        patterns = {"allow_patterns": SIDE_FILES, "ignore_patterns": OTHER_FOLDERS}
+        return Path(snapshot_download(repository, revision=revision, local_files_only=offline, **patterns))  # type: ignore[call-overload]
+
+    def listing() -> list[str]:
+        try:
+            return [file.path for file in get_cached_repo_tree(repository, revision=revision)]
+        except errors.CachedRepoTreeNotFoundError:
+            return []
+
+    try:
+        try:
+            folder = side_files(offline=bool(listing()))
+        except errors.LocalEntryNotFoundError:
+            if not listing():
+                raise
+            folder = side_files(offline=False)
+    except errors.IncompleteSnapshotError as error:
+        wanted = utils.filter_repo_objects(listing(), allow_patterns=SIDE_FILES, ignore_patterns=OTHER_FOLDERS)
+        missing = ", ".join(name for name in wanted if not Path(error.snapshot_path, name).exists())
+        raise StartupError(f"the cached copy of {repository} lacks {missing}, and the hub cannot be reached") from None
+    except errors.GatedRepoError:
+        raise StartupError(f"{repository} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{repository} has no revision {revision}") from None
+    except (errors.HFValidationError, OSError) as error:
+        raise NotOnHub(reason_of(error)) from None
+    if not (names := listing()):
+        check_unlisted(repository, folder)
+    return Snapshot(repository, folder, names or [path.name for path in folder.iterdir()])
+
+
+def check_unlisted(repository: str, folder: Path) -> None:
+    """With no list of files, all that is known is which ones another program fetched, or was told are not there."""
+    from huggingface_hub import try_to_load_from_cache
+
+    needed = ["config.json", "tokenizer_config.json"]
+    if read_json(folder / "config.json").get("model_type") != "bert":
+        needed += ["generation_config.json", "chat_template.jinja"]
+    else:
+        needed += ["modules.json"]
+    if modules := read_json(folder / "modules.json", list):
+        needed += ["sentence_bert_config.json", "config_sentence_transformers.json"]
+        needed += [f"{module['path']}/config.json" for module in modules if module["type"].endswith("Pooling")]
+
+    def unknown(names: list[str]) -> list[str]:
+        return [name for name in names if try_to_load_from_cache(repository, name, revision=folder.name) is None]
+
+    if missing := unknown(needed):
+        raise StartupError(
+            f"the cached copy of {repository} may be missing {', '.join(missing)}, and the hub cannot be reached:"
+            f" start once with a connection, or serve {folder} to take it as it is"
+        )
+    rare = ", ".join(unknown([ADAPTER_CONFIG, MORE_TEMPLATES]))
+    log.warning("the hub cannot be reached, so the cached copy of %s may be missing %s", repository, rare)
+
+
+def reason_of(error: BaseException) -> str:
+    """The library blames the connection for most failures, and keeps the real one as the cause."""
+    from huggingface_hub import constants, errors
+
+    cause = error.__cause__ or error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return "the hub has no such model (a private one needs HF_TOKEN)"
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE forbids a download"
+    return "the download failed: " + (str(cause).strip() or type(cause).__name__).splitlines()[0]
