@@ -111,9 +111,8 @@ class CompletionWriter:
             if at >= len(prompt):
                 token, score, offset = generated[at - len(prompt)]
                 return Scored(token, score, len(self.prompts[number]) + offset)
-            return Scored(
-                prompt[at], Score.unpacked(first.prompt_scores[at - 1]) if at else None, self.offsets[number][at]
-            )
+            score = Score(first.prompt_scores[at - 1]) if at else None
+            return Scored(prompt[at], score, self.offsets[number][at])
 
         def column(write: Callable[[Scored], object]) -> LazyList:
             return LazyList(range(len(prompt) + len(generated)), lambda at: write(scored(at)))

@@ -1,6 +1,7 @@
 """Send a reply in pieces, and stop when its client leaves."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing
 from itertools import chain
@@ -11,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from redpoll.server.api.errors import ApiError
 from redpoll.server.api.json_writer import json_pieces
 
-BYTES_AT_ONCE = 256 << 10  # between two turns of the event loop
+WRITING_SECONDS = 0.005  # between two turns of the event loop
 Events = AsyncGenerator[Iterable[bytes], None]
 
 
@@ -46,13 +47,13 @@ class WholeReply(Reply):
 
     async def respond(self, send: Send) -> None:
         pieces = json_pieces(await self.produce())
-        first, headers = take(pieces), [(b"content-type", b"application/json")]
-        if is_whole := len(first) < BYTES_AT_ONCE:
-            headers.append((b"content-length", b"%d" % len(first)))
+        (body, is_last), headers = take(pieces), [(b"content-type", b"application/json")]
+        if is_last:
+            headers.append((b"content-length", b"%d" % len(body)))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if not is_whole:
-            await send_pieces(send, chain([first], pieces))
-        await send({"type": "http.response.body", "body": first if is_whole else b""})
+        if not is_last:
+            await send_pieces(send, chain([body], pieces))
+        await send({"type": "http.response.body", "body": body if is_last else b""})
 
 
 def event(payload: object) -> Iterator[bytes]:
@@ -73,26 +74,29 @@ class StreamedReply(Reply):
                 {"type": "http.response.start", "status": 200, "headers": [*headers, (b"x-accel-buffering", b"no")]}
             )
             try:
-                await send_pieces(send, iter(first))
+                await send_pieces(send, first)
                 async for pieces in self.events:
-                    await send_pieces(send, iter(pieces))
+                    await send_pieces(send, pieces)
             except ApiError as error:  # the SDK takes a silent close for success
-                await send_pieces(send, iter(self.failed(error)))
+                await send_pieces(send, self.failed(error))
         await send({"type": "http.response.body", "body": b""})
 
 
-def take(pieces: Iterator[bytes]) -> bytes:
-    """Fewer than BYTES_AT_ONCE only at the end."""
-    taken, size = [], 0
+def take(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
+    """As many as can be written in one turn, and whether those are the last."""
+    taken, deadline = [], time.perf_counter() + WRITING_SECONDS
     for piece in pieces:
         taken.append(piece)
-        if (size := size + len(piece)) >= BYTES_AT_ONCE:
-            break
-    return b"".join(taken)
+        if time.perf_counter() > deadline:
+            return b"".join(taken), False
+    return b"".join(taken), True
 
 
-async def send_pieces(send: Send, pieces: Iterator[bytes]) -> None:
-    while body := take(pieces):
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-        if len(body) >= BYTES_AT_ONCE:
+async def send_pieces(send: Send, pieces: Iterable[bytes]) -> None:
+    remaining, is_last = iter(pieces), False
+    while not is_last:
+        body, is_last = take(remaining)
+        if body:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+        if not is_last:
             await asyncio.sleep(0)

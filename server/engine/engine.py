@@ -111,7 +111,7 @@ class Engine:
                 elif position >= sequence.num_prompt:
                     updates.append(self._accept(sequence, position, tokens[sample], score))
                 elif score:
-                    sequence.prompt_scores.append(score.packed())
+                    sequence.prompt_scores.append(score.packed)
                 if draft and position == end and draft[0] == tokens[sample] and not sequence.finished:
                     # The guess was right, so its row counts as if it had been a step of its own.
                     draft, end = draft[1:], end + 1
@@ -164,5 +164,5 @@ class Engine:
 
 def read_score(sequence: Sequence, result: Result, sample: int) -> Score:
     count = sequence.request.sampling.top_logprobs
-    top = zip(result.top_tokens[sample, :count].tolist(), result.top_logprobs[sample, :count].tolist(), strict=True)
-    return Score(float(result.logprobs[sample]), list(top))
+    tokens, logprobs = result.top_tokens[sample, :count].tolist(), result.top_logprobs[sample, :count].tolist()
+    return Score.of(float(result.logprobs[sample]), tokens, logprobs)

@@ -55,27 +55,34 @@ class Request:
 
 
 class Score(NamedTuple):
-    logprob: float
-    top: list[tuple[int, float]]
+    """A reply can hold millions of logprobs, which as objects would be slow to send, to collect and to free."""
 
-    def packed(self) -> bytes:
-        return array("d", [self.logprob, *(number for entry in self.top for number in entry)]).tobytes()
+    packed: bytes  # float64s: the token's logprob, then the likeliest tokens, then theirs
 
     @staticmethod
-    def unpacked(data: bytes) -> "Score":
-        logprob, *top = array("d", data)
-        return Score(logprob, list(zip(map(int, top[::2]), top[1::2], strict=True)))
+    def of(logprob: float, top_tokens: list[int], top_logprobs: list[float]) -> "Score":
+        return Score(array("d", [logprob, *top_tokens, *top_logprobs]).tobytes())
+
+    @property
+    def logprob(self) -> float:
+        return array("d", self.packed)[0]
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        numbers = array("d", self.packed)[1:]
+        count = len(numbers) // 2
+        return list(zip(map(int, numbers[:count]), numbers[count:], strict=True))
 
 
 class PromptReport(NamedTuple):
     num_cached: int
     queued_seconds: float
-    packed_scores: list[bytes]  # from the second token on, if asked for. As objects, a long prompt's would be slow
+    packed_scores: list[bytes]  # from the second token on, if asked for
     vector: bytes = b""  # float32s, from a model with no decoder
 
     @property
     def scores(self) -> list[Score]:
-        return list(map(Score.unpacked, self.packed_scores))
+        return list(map(Score, self.packed_scores))
 
 
 class Update(NamedTuple):

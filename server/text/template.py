@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them."""
 
 import json
+import time
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from redpoll.server.text.turns import TurnRules, complete_tools
 PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n{% endfor %}Assistant:"
 JOINED = "{{ messages | map(attribute='content') | join('\n') }}"  # for an encoder-decoder, which has no turns
 PLAIN_STOPS = ["\nUser:", "\nAssistant:", "\nSystem:", "\nTool:"]
+MOST_SECONDS = 5  # of a core. Some templates take the square of the number of messages
 BARE_TOOL = {"type": "function", "function": {"name": "probe"}}
 
 
@@ -70,7 +72,12 @@ class ChatTemplate:
 
     def _render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
         given = variables | {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
-        return (self.tool_template if tools else self.template).render(given | self.tokenizer.named)
+        parts, deadline = [], time.thread_time() + MOST_SECONDS
+        for part in (self.tool_template if tools else self.template).generate(given | self.tokenizer.named):
+            parts.append(part)
+            if len(parts) % 100 == 0 and time.thread_time() > deadline:
+                refuse(f"it took over {MOST_SECONDS} seconds")
+        return "".join(parts)
 
     def _quote_message(self, message: Json) -> Json:
         quoted = self._quote(message)

@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+import time
 
 import pytest
 from transformers import AutoTokenizer
@@ -51,6 +53,13 @@ def test_a_template_can_refuse_and_is_sandboxed(folder, template, reason):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(TemplateRefusal, match=reason):
         encode(folder, [{"role": "user", "content": "x"}])
+
+
+def test_a_template_that_takes_too_long_is_stopped(folder, monkeypatch):
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    monkeypatch.setattr(time, "thread_time", itertools.count().__next__)
+    with pytest.raises(TemplateRefusal, match="took over"):
+        encode(folder, MESSAGES * 500)
 
 
 def test_end_tokens_are_the_union_and_defaults_come_from_the_generation_config(folder):
