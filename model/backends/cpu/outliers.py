@@ -26,9 +26,11 @@ def column_factors(*weights: Tensor) -> Tensor | None:
         sizes /= sizes.sum(1, keepdim=True) + TINY  # a row has scales of its own, so its size does not count
         sums += sizes.sum(0)
         peaks = torch.maximum(peaks, sizes.amax(0))
-    # A column shrinks only if it is large on the whole, and grows only if none of its weights is large.
-    factors = torch.where(sums > TOLERANCE * sums.median(), sums / sums.median(), (peaks / peaks.median()).clamp(max=1))
-    return beyond_tolerance(factors) if is_uneven(factors) else None
+    # A column shrinks if it is large on the whole, but only to the size of the others' peaks, which set the scales.
+    # It grows only if none of its weights is large.
+    excess = sums / (TOLERANCE * sums.median())
+    factors = torch.where(excess > 1, power_of_two(excess), beyond_tolerance(peaks / peaks.median()).clamp(max=1))
+    return factors if (factors != 1).any() else None
 
 
 def attention_factors(program: Program) -> dict[Op, Tensor]:
@@ -56,10 +58,10 @@ def factors_of(program: Program, producers: dict[Value, Op], store: Store, atten
     if program.frequencies is not None:  # RoPE mixes each channel with one in the other half
         queries, keys = (torch.maximum(each, each.roll(program.head_size // 2, 1)) for each in (queries, keys))
     # A score's error grows with the query's norm times the key's, which is least when the two are alike.
-    for_keys, for_values = (relative(keys) / relative(queries)).sqrt(), relative(values)
-    if not (is_uneven(for_keys) or is_uneven(for_values)):
+    for_keys = beyond_tolerance((relative(keys) / relative(queries)).sqrt())
+    for_values = beyond_tolerance(relative(values))
+    if (for_keys == 1).all() and (for_values == 1).all():
         return None
-    for_keys, for_values = beyond_tolerance(for_keys), beyond_tolerance(for_values)
     return torch.stack([1 / for_keys, 1 / for_values, for_keys, for_values])
 
 
@@ -87,11 +89,11 @@ def relative(heads: Tensor) -> Tensor:
     return (heads + TINY) / (heads.median(1, keepdim=True).values + TINY)
 
 
-def is_uneven(factors: Tensor) -> bool:
-    return bool((beyond_tolerance(factors) != 1).any())
-
-
 def beyond_tolerance(factors: Tensor) -> Tensor:
-    """The nearest powers of two, which change no weight's bits but its exponent."""
     is_outlier = (factors > TOLERANCE) | (factors < 1 / TOLERANCE)  # and NaN is neither
-    return torch.where(is_outlier, factors.clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR).log2().round().exp2(), 1)
+    return torch.where(is_outlier, power_of_two(factors), 1)
+
+
+def power_of_two(factors: Tensor) -> Tensor:
+    """The nearest, which changes only a weight's exponent."""
+    return factors.clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR).log2().round().exp2()
