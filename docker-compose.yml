@@ -8,6 +8,11 @@ x-server: &server
   environment:
     REDPOLL_MODEL: ${REDPOLL_MODEL:-}
     REDPOLL_API_KEY: ${REDPOLL_API_KEY:-}
+    REDPOLL_MAX_CONTEXT: ${REDPOLL_MAX_CONTEXT:-}
+    REDPOLL_CACHE_TOKENS: ${REDPOLL_CACHE_TOKENS:-}
+    REDPOLL_QUANTIZE: ${REDPOLL_QUANTIZE:-}
+    REDPOLL_GPU_MEMORY_FRACTION: ${REDPOLL_GPU_MEMORY_FRACTION:-}
+    REDPOLL_TRUNCATE: ${REDPOLL_TRUNCATE:-}
     HF_TOKEN: ${HF_TOKEN:-}
     # Safe only because the port is published on loopback. A key, if given, is still required.
     REDPOLL_ALLOW_ANONYMOUS: "true"
