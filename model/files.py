@@ -42,7 +42,7 @@ def locate(name: str, is_base: bool = False) -> Source:
     """`name` is a folder, a hub model or HUB_MODEL@REVISION."""
     folder, snapshot = open_folder(name)
     present = snapshot.names if snapshot else [path.name for path in folder.iterdir()]
-    source, weights = Source(folder, []), weight_names(folder)
+    source, weights = Source(folder, []), weight_names(folder, present)
     if ADAPTER_CONFIG in present:
         adapter = read_lora_config(folder)
         if "config.json" not in present or weights[0] not in present:

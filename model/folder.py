@@ -1,6 +1,7 @@
 """The files in a model's folder, and how the JSON ones are read."""
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,10 @@ def has_tokenizer(folder: Folder) -> bool:
     return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
 
 
-def weight_names(folder: Folder) -> list[str]:
+def weight_names(folder: Folder, on_hub: Container[str] = ()) -> list[str]:
     """The files that hold the weights, whether or not they are there."""
     name = read_json(folder / "config.json").get("transformers_weights")
-    name = str(name or (WEIGHTS if (folder / WEIGHTS).exists() else WEIGHTS_INDEX))
+    name = str(name or (WEIGHTS if WEIGHTS in on_hub or (folder / WEIGHTS).exists() else WEIGHTS_INDEX))
     names = [name]
     if name.endswith(".json"):
         names = sorted(set(read_json(folder / name).get("weight_map", {}).values())) or [WEIGHTS]

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from redpoll.model.errors import StartupError
-from redpoll.model.folder import ADAPTER_CONFIG, MORE_TEMPLATES, read_json
+from redpoll.model.folder import ADAPTER_CONFIG, MORE_TEMPLATES, TOKENIZER_FILES, read_json
 
 log = logging.getLogger("redpoll.hub")
 
-# All but the weights. A pattern's star matches slashes too, so other folders are ruled out by their first letters.
-SIDE_FILES = ["*.json", "merges.txt", "chat_template.jinja", f"{MORE_TEMPLATES}/*.jinja"]
-OTHER_FOLDERS = ["[!1a]*/*", "a[!d]*/*"]
+# All that is read but the weights.
+SIDE_FILES = [
+    *("config.json", "generation_config.json", "*.safetensors.index.json", ADAPTER_CONFIG),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*Pooling/config.json"),
+    *sorted(TOKENIZER_FILES),
+    f"{MORE_TEMPLATES}/*.jinja",
+]
+OTHER_FOLDERS = ["*/*.index.json", "*/*/*"]  # a pattern's star matches slashes too
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.torch import save
 
 from support.hub import files_in, local_hub
-from support.models import EMBED
+from support.models import EMBED, oracle, tiny
 from support.servers import failure, serving
 from support.tokenizers import NO_SYSTEM, TOOL_USE, byte_level, chat_model
 
@@ -60,6 +61,14 @@ def test_a_revision_a_tool_template_and_a_file_that_went_missing(hub, files, tmp
     assert "lacks chat_template.jinja" in failure("org/chat", HF_HUB_OFFLINE="1", **hub.variables)
     with serving("org/chat", env=os.environ | hub.variables) as server:
         assert template_of(server, "org/chat") == NO_SYSTEM
+
+
+def test_only_what_is_read_is_fetched(hub, files):
+    single = {"model.safetensors": save(oracle(tiny("llama2")).state_dict()), "train_data.json": b"[]"}
+    unsharded = {name: data for name, data in files.items() if not name.endswith(".safetensors")}  # its index is stale
+    hub.repositories["org/chat"] = {"main": unsharded | single}
+    with serving("org/chat", env=os.environ | hub.variables):
+        assert "org/chat/train_data.json" not in hub.downloaded
 
 
 def configured(files, **changes):

@@ -16,7 +16,7 @@ from redpoll.server.api.limits import MAX_MESSAGES
 from redpoll.server.api.schemas import Json, SamplingFields, Schema
 from redpoll.server.api.served import ServedModel
 from redpoll.server.text.form import ReplyForm, reasoning_after
-from redpoll.server.text.json_schema import takes_no_keys
+from redpoll.server.text.json_schema import takes_no_keys, types_of
 from redpoll.server.text.template import TemplateRefusal
 
 ToolMode = Literal["auto", "none", "required"]
@@ -144,8 +144,9 @@ class Conversation:
         tools = {}
         for function in self.functions:
             schema = {"type": "object"} | (function.parameters or {})
-            if function.name in tools or schema["type"] != "object":
+            if function.name in tools or "object" not in types_of(schema):
                 raise ApiError("Each tool needs a name of its own, and parameters of the type object.", "tools")
+            schema["type"] = "object"
             tools[function.name] = schema | {"additionalProperties": False} if takes_no_keys(schema) else schema
         if self.allowed_tools is not None:
             if not tools.keys() >= set(self.allowed_tools):

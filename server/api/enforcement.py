@@ -12,7 +12,7 @@ from redpoll.server.api.schemas import Json
 from redpoll.server.engine.grammar import find_fault
 from redpoll.server.text.form import ReplyForm
 from redpoll.server.text.grammar import write_grammar
-from redpoll.server.text.json_schema import InvalidSchema, measure, needed_characters
+from redpoll.server.text.json_schema import InvalidSchema, measure, missing_characters
 from redpoll.server.text.loose_schema import Detail
 
 
@@ -57,9 +57,10 @@ def fullest_grammar(form: ReplyForm, tokenizer: Tokenizer) -> tuple[str, str]:
 
 def check_vocabulary(form: ReplyForm, tokenizer: Tokenizer, format_param: str) -> None:
     """A vocabulary with no bytes in it, such as T5's, may lack some of JSON's characters."""
-    needs = [] if form.schema is None else [(format_param, needed_characters(form.schema))]
-    if form.tools:
-        needs.append(("tools", set(form.tool_format.middle + "{}")))
-    for param, characters in needs:
-        if missing := " ".join(sorted(filter(tokenizer.lacks, characters)))[:60]:
+    calls = form.tool_format.middle + "{}" if form.tools else ""
+    for param, characters in [
+        (format_param, missing_characters(form.schema, tokenizer.lacks)),
+        ("tools", set(filter(tokenizer.lacks, calls))),
+    ]:
+        if missing := " ".join(sorted(characters))[:60]:
             raise ApiError(f"This model's vocabulary has no token for {missing}, which '{param}' needs.", param)

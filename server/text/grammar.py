@@ -5,8 +5,9 @@ import re
 
 from redpoll.model.tokenizer import Tokenizer
 from redpoll.server.engine.grammar import find_fault
+from redpoll.server.text.forced_runs import longest_forced_run
 from redpoll.server.text.form import THINK, THINK_END, ReplyForm
-from redpoll.server.text.json_schema import longest_forced_run, narrowed
+from redpoll.server.text.json_schema import narrowed
 from redpoll.server.text.loose_schema import Detail, LooseRules, embedded
 from redpoll.server.text.tools import Json
 

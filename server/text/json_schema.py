@@ -2,11 +2,10 @@
 
 import copy
 import json
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 from redpoll.server.text.tools import Json
 
@@ -76,8 +75,16 @@ class References:
 
     def __init__(self, root: Json) -> None:
         parts = list(subschemas(root))
-        self.by_id = {str(each["$id"]): each for each in parts if "$id" in each} | {"": root}
-        self.by_anchor = {str(each["$anchor"]): each for each in parts if "$anchor" in each}
+        self.base = str(root.get("$id", ""))
+        named = [each for each in parts if "$id" in each]
+        self.by_id = {self._absolute(str(each["$id"])): each for each in named} | {self._absolute(""): root}
+        self.by_anchor = {str(each["$id"]).removeprefix("#"): each for each in named}  # as draft 7 writes them
+        self.by_anchor |= {str(each["$anchor"]): each for each in parts if "$anchor" in each}
+
+    def _absolute(self, address: str) -> str:
+        with suppress(ValueError):
+            return urljoin(self.base, address)
+        return address
 
     def resolve(self, reference: Any) -> Any:
         """None if it is not there."""
@@ -86,7 +93,7 @@ class References:
         base, _, fragment = reference.partition("#")
         if fragment and not fragment.startswith("/"):
             return self.by_anchor.get(fragment)
-        target: Any = self.by_id.get(base)
+        target: Any = self.by_id.get(self._absolute(base))
         for step in unquote(fragment).split("/")[1:]:
             if isinstance(target, list):
                 target = target[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(target) else None
@@ -95,66 +102,32 @@ class References:
         return target
 
 
-def longest_forced_run(root: Json) -> float:
-    """A bound on the characters in a row that a schema can leave no choice in. Infinite if the schema recurses."""
-    references = References(root)
-    bounds: dict[int, float] = {}
-
-    def count(schema: Json, key: str) -> int:
-        return min(max(schema[key], 0), 1 << 32) if isinstance(schema.get(key), int) else 0
-
-    def each_of(schemas: Any) -> list[float]:
-        return list(map(bound, schemas.values() if isinstance(schemas, dict) else as_list(schemas)))
-
-    def bound(schema: Any) -> float:
-        if not isinstance(schema, dict):
-            return sum(each_of(schema))
-        if id(schema) not in bounds:
-            bounds[id(schema)] = math.inf  # until it is known
-            bounds[id(schema)] = literals(schema) + parts(schema)
-        return bounds[id(schema)]
-
-    def literals(schema: Json) -> float:
-        choices = as_list(schema.get("enum"))
-        keys = list(schema["properties"]) if isinstance(schema.get("properties"), dict) else []
-        size: float = max(len(json.dumps(each)) for each in [schema.get("const"), *choices])
-        size += len(json.dumps([keys, schema.get("required")])) + count(schema, "minLength") * ("pattern" in schema)
-        patterns = [schema.get("pattern", ""), *(schema.get("patternProperties") or ())]
-        for pattern in map(str, patterns):
-            size += len(pattern) * math.prod(max(float(n), 1) for n in re.findall(r"\{\s*([0-9]+)", pattern))
-        return size
-
-    def parts(schema: Json) -> float:
-        size = sum(sum(each_of(schema.get(key))) for key in ("properties", "prefixItems", "allOf"))
-        size += sum(max(each_of(schema.get(key)), default=0) for key in ("anyOf", "oneOf"))
-        size += (2 + bound(schema.get("items")) + bound(schema.get("additionalItems"))) * (
-            1 + count(schema, "minItems")
-        )
-        others = bound(schema.get("additionalProperties")) + sum(each_of(schema.get("patternProperties")))
-        required = as_list(schema.get("required"))
-        size += others * (1 + len(required) + count(schema, "minProperties"))
-        if "$ref" in schema:
-            size += math.inf if (target := references.resolve(schema["$ref"])) is None else bound(target)
-        return size
-
-    try:
-        return bound(root)
-    except (RecursionError, TypeError):
-        return math.inf
-
-
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def needed_characters(schema: Json) -> set[str]:
-    """Those of its punctuation, keys and constants."""
-    characters: set[str] = set()
-    for part in subschemas(schema):
-        if part.get("type") == "object" or "properties" in part:
-            characters.update("{}", json.dumps(part.get("required") or "", ensure_ascii=False).strip("[]"))
-        if part.get("type") == "array":
-            characters.update("[]")
-        for constant in [part["const"]] if "const" in part else as_list(part.get("enum")):
-            characters.update(json.dumps(constant, ensure_ascii=False))
-    return characters
+def types_of(schema: Json) -> list[Any]:
+    return [schema["type"]] if isinstance(schema.get("type"), str) else as_list(schema.get("type"))
+
+
+def missing_characters(schema: Any, lacks: Callable[[str], bool]) -> set[str]:
+    """Those of its punctuation, keys and constants that a vocabulary lacks. Of alternatives, the best counts."""
+    if not isinstance(schema, dict):
+        return set()
+
+    def missing(text: str) -> set[str]:
+        return set(filter(lacks, set(text)))
+
+    def spelled(value: Any) -> set[str]:
+        return missing(json.dumps(value, ensure_ascii=False))
+
+    kinds = types_of(schema) or ["object"] * ("properties" in schema)
+    required = [key for key in as_list(schema.get("required")) if isinstance(key, str)]
+    properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    alternatives = [
+        [missing("{}" if kind == "object" else "[]" if kind == "array" else "") for kind in kinds],
+        list(map(spelled, [schema["const"]] if "const" in schema else as_list(schema.get("enum")))),
+        *([missing_characters(each, lacks) for each in as_list(schema.get(key))] for key in ("anyOf", "oneOf")),
+        *([spelled(key) | missing_characters(properties.get(key), lacks)] for key in required),
+    ]
+    return set().union(*(min(each, key=len) for each in alternatives if each))

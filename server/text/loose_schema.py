@@ -8,10 +8,19 @@ import json
 import re
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
-from redpoll.server.text.json_schema import ADMITTING, JSON_STYLE, TYPES, InvalidSchema, References, as_list
-from redpoll.server.text.schema_merge import merge
+from redpoll.server.text.json_schema import (
+    ADMITTING,
+    JSON_STYLE,
+    TYPES,
+    InvalidSchema,
+    References,
+    as_list,
+    subschemas,
+    types_of,
+)
+from redpoll.server.text.schema_merge import is_contradictory, merge
 from redpoll.server.text.tools import Json
 
 MOST_WORK = 100_000  # in keywords and keys. References and alternatives multiply them; past this, any value is allowed
@@ -23,8 +32,8 @@ STRING_BODY = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
 LOOKAROUND = re.compile(r"\(\?<?[=!](?:\\.|\[(?:\\.|[^\]\\])*+\]|\((?:\\.|[^()\\])*+\)|[^()\\\[])*+\)")
 # Of a value with no parts, the least important first.
 VALUE_KEYWORDS = [
-    *("pattern", "format", "multipleOf", "exclusiveMinimum", "exclusiveMaximum", "minimum", "maximum"),
-    *("minLength", "maxLength", "const", "enum"),
+    *("allOf", "pattern", "format", "multipleOf", "exclusiveMinimum", "exclusiveMaximum", "minimum", "maximum"),
+    *("minLength", "maxLength", "enum"),
 ]
 
 
@@ -37,6 +46,13 @@ class Detail(IntEnum):
     ANY_JSON = 3
 
 
+class Conjunction(NamedTuple):
+    """Parts of a schema that must all hold, and those of their `anyOf`s and `oneOf`s that are settled, by id."""
+
+    parts: dict[int, Json]
+    settled: frozenset[int] = frozenset()
+
+
 def embedded(schema: Json, lenient: bool = False) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE | {'lenient': lenient}})}"
 
@@ -47,19 +63,18 @@ class LooseRules:
     def __init__(self, rules: dict[str, str], detail: Detail, compiles: Callable[[str], bool]) -> None:
         self.rules, self.detail, self.compiles = rules, detail, compiles
         self.shared: dict[str, str] = {}  # the names of values' rules, by their schemas
-        self.num_names = self.num_checks = self.work = 0
+        self.num_names = self.num_checks = 0
 
     def write(self, root: Json) -> str:
         """Return the name of the schema's rule."""
         if self.detail == Detail.ANY_JSON:
-            return self._value({"type": "object"} if root.get("type") == "object" else {})
-        self.references = References(root)
-        self.targets: dict[int, Any] = {}  # of the schemas that are only a $ref, by id
-        self.names: dict[int, tuple[str, Any]] = {}  # by a schema's id, which holds only while it is kept
-        self.pending: list[tuple[str, Any]] = []
+            return self._by_type(root)
+        self.references, self.work = References(root), 0
+        self.names: dict[tuple[frozenset[int], frozenset[int]], str] = {}
+        self.pending: list[tuple[str, Conjunction]] = []
         name = self._rule(root)
-        for each, schema in self.pending:  # which grows meanwhile, so that a chain of references needs no recursion
-            self.rules[each] = self._body(schema) if self.work < MOST_WORK else self._value({})
+        for each, conjunction in self.pending:  # which grows meanwhile, so that references need no recursion
+            self.rules[each] = self._body(conjunction)
         return name
 
     def _new_name(self) -> str:
@@ -67,49 +82,61 @@ class LooseRules:
         return f"part_{self.num_names}"
 
     def _rule(self, schema: Any) -> str:
-        if id(schema) not in self.names:
-            self.names[id(schema)] = self._new_name(), schema
-            self.pending.append(self.names[id(schema)])
-        return self.names[id(schema)][0]
+        return self._name_of(Conjunction(self._parts(schema)))
 
-    def _body(self, given: Any) -> str:
-        if isinstance(given, dict) and "$ref" in given and merge(given).keys() == {"$ref"}:
-            return self._rule(self._follow(given))
-        schema = self._flatten(given)
-        for key in ("anyOf", "oneOf"):
-            if options := [each for each in schema.pop(key, []) if each is not False]:
-                return " | ".join(self._rule({"allOf": [schema, each]} if schema else each) for each in options)
-        if "const" in schema or "enum" in schema:
+    def _name_of(self, conjunction: Conjunction) -> str:
+        if (key := (frozenset(conjunction.parts), conjunction.settled)) not in self.names:
+            self.names[key] = self._new_name()
+            self.pending.append((self.names[key], conjunction))
+        return self.names[key]
+
+    def _parts(self, schema: Any) -> dict[int, Json]:
+        """Itself and all that its `$ref` and `allOf` lead to, but for those that only lead on."""
+        found, reached = {}, [schema]
+        for part in reached:  # which grows meanwhile
+            if isinstance(part, dict) and id(part) not in found and self.work < MOST_WORK:
+                found[id(part)] = part
+                reached += [self.references.resolve(part["$ref"])] if "$ref" in part else []
+                reached += as_list(part.get("allOf"))
+                self.work += 1
+        if len(reached) > 1 and all(id(each) in found and "$ref" in each for each in reached):
+            raise InvalidSchema("a $ref leads back to itself")
+        return {key: part for key, part in found.items() if part.keys() - {"$ref", "allOf"}}
+
+    def _merge(self, parts: dict[int, Json]) -> Json:
+        values = [value for part in parts.values() for value in part.values()]
+        self.work += len(values) + len(parts) * sum(len(each) for each in values if isinstance(each, dict | list))
+        return merge(*parts.values()) if self.work < MOST_WORK else {}
+
+    def _body(self, conjunction: Conjunction) -> str:
+        parts, settled = conjunction
+        schema = self._merge(parts)
+        if self.work >= MOST_WORK:
+            return self._by_type(next(iter(parts.values()), {}))
+        for options in (as_list(part.get(key)) for part in parts.values() for key in ("anyOf", "oneOf")):
+            if options and id(options) not in settled:
+                return self._alternatives(parts, options, settled | {id(options)})
+        if schema.get("enum"):
             return self._value(schema)
-        implied = "object" if "properties" in schema else None
-        if not (types := schema.get("type") or ([implied] if implied else TYPES * bool(schema))):
+        if not (types := schema.get("type") or (["object"] if "properties" in schema else TYPES * bool(schema))):
             return self._value({})
         writers = {"object": self._object, "array": self._array}
         return " | ".join(writers.get(kind, self._value)(schema | {"type": [kind]}) for kind in types)
 
-    def _follow(self, reference: Json) -> Any:
-        end = target = self.references.resolve(reference["$ref"])
-        while id(end) in self.targets:
-            end = self.targets[id(end)]
-        if end is reference:
-            raise InvalidSchema("a $ref leads back to itself")
-        self.targets[id(reference)] = target
-        return target
+    def _alternatives(self, parts: dict[int, Json], options: list[Any], settled: frozenset[int]) -> str:
+        # A part that holds nothing but these options has no more to say.
+        parts = {key: part for key, part in parts.items() if list(map(id, part.values())) != [id(options)]}
+        branches = [parts | self._parts(option) for option in options if option is not False]
+        possible = [each for each in branches if not is_contradictory(self._merge(each))]
+        return " | ".join(self._name_of(Conjunction(each, settled)) for each in possible or [parts])
 
-    def _flatten(self, schema: Any) -> Json:
-        """One schema for itself, its `allOf` and its `$ref`."""
-        parts, seen = [schema], set()
-        for part in parts:  # which grows meanwhile
-            if isinstance(part, dict) and id(part) not in seen:
-                seen.add(id(part))
-                parts += [self.references.resolve(part.get("$ref")), *as_list(part.get("allOf"))]
-                self.work += sum(1 + len(each) if isinstance(each, dict | list) else 1 for each in part.values())
-        distinct = {id(part): part for part in parts if isinstance(part, dict)}
-        return {key: value for key, value in merge(*distinct.values()).items() if key not in ("$ref", "allOf")}
+    def _by_type(self, schema: Json) -> str:
+        kinds = [kind for kind in types_of(schema) if kind in TYPES]
+        return self._value({"type": kinds} if kinds else {})
 
     def _value(self, schema: Json) -> str:
         """The name of a rule that llguidance writes."""
-        kept = {key: schema[key] for key in ("type", *VALUE_KEYWORDS) if key in schema}
+        kept = {key: schema[key] for key in ("type", *VALUE_KEYWORDS) if schema.get(key, []) != []}
         if (key := json.dumps(kept)) not in self.shared:
             self.shared[key] = name = self._new_name()
             self.rules[name] = embedded(self._enforceable(kept), lenient=True)
@@ -149,6 +176,8 @@ class LooseRules:
 
     def _object(self, schema: Json) -> str:
         listed, required = schema.get("properties", {}), dict.fromkeys(schema.get("required", []))
+        if "patternProperties" in schema and not (listed or required) and (whole := self._flat_map(schema)):
+            return whole
         optional = [key for key in listed if key not in required and listed[key] is not False]
         unlisted = schema.get("additionalProperties", True)
         members = [f'{literal(key)} ": " {self._rule(listed.get(key, unlisted))}' for key in [*required, *optional]]
@@ -161,10 +190,23 @@ class LooseRules:
         if not members:
             rest = repeated(f'", " ({others})', fewest - 1, None if most is None else most - 1)
             return f'"{{" (({others}) {rest}){"" if fewest else "?"} "}}"'
+        self.work += len(members)
         is_counted = not others and len(members) <= TRACKED_KEYS
         sizes = (min(fewest, len(members)), most and max(most, len(required))) if is_counted else (0, None)
         start = self._in_any_order(members, len(required), others, *sizes)
         return f'"{{" {start}' + ("" if required or fewest else ' | "{" "}"')
+
+    def _flat_map(self, schema: Json) -> str | None:
+        """llguidance tells keys apart by their patterns. It can be given an object in which no order matters."""
+        if self.detail == Detail.SHAPE or self.num_checks >= MOST_CHECKS:
+            return None
+        if any({"properties", "required", "$ref"} & part.keys() for part in subschemas(schema)):
+            return None
+        self.num_checks += 1
+        if not self.compiles(body := embedded(schema, lenient=True)):
+            return None
+        self.rules[name := self._new_name()] = body
+        return name
 
     def _in_any_order(self, members: list[str], num_required: int, others: str, fewest: int, most: int | None) -> str:
         """The members and the closing brace. The required ones come first in the list."""
@@ -172,7 +214,11 @@ class LooseRules:
         choices = [f"({others}) {after}::_"] * bool(others)
         for index, body in enumerate(members):
             if index < TRACKED_KEYS:
-                choices.append(f"{body} {after}::set_bit({index}) %if bit_clear({index})")
+                is_allowed = f"bit_clear({index})"
+                if most and index >= num_required:  # room is kept for the required keys
+                    num_spare = min(most - num_required, TRACKED_KEYS)
+                    is_allowed = f"and({is_allowed}, bit_count_lt([{num_required}:{TRACKED_KEYS}], {num_spare}))"
+                choices.append(f"{body} {after}::set_bit({index}) %if {is_allowed}")
             elif index < num_required:  # these keep their order among themselves
                 choices.append(f"{body} {after}::incr({COUNTER}) %if eq({COUNTER}, {index - TRACKED_KEYS})")
             else:  # and these could repeat
@@ -185,7 +231,6 @@ class LooseRules:
         if not others and len(members) <= max(TRACKED_KEYS, num_required):
             num_tracked = min(len(members), TRACKED_KEYS, most or TRACKED_KEYS)
             may_go_on = f"or(bit_count_lt([0:{TRACKED_KEYS}], {num_tracked}), lt({COUNTER}, {num_counted}))"
-            may_end = f"or({may_end}, not({may_go_on}))"  # if `most` were reached, nothing else could follow
         self.rules[f"{member}::_"] = " | ".join(choices)
         self.rules[f"{after}::_"] = f'"}}" %if {may_end} | ", " {member}::_ %if {may_go_on}'
         return f"{member}::0"
@@ -194,14 +239,15 @@ class LooseRules:
         """Those whose keys are not listed. Such keys are valid by default, but a model that invents them rambles."""
         patterns = schema.get("patternProperties", {})
         is_closed = patterns or (schema.get("properties") and not ADMITTING & schema.keys())
-        unlisted = schema.get("additionalProperties", not is_closed)
+        unlisted = schema.get("additionalProperties", schema.get("unevaluatedProperties", not is_closed))
         keys = [(self._value({"type": ["string"], "pattern": each}), patterns[each]) for each in patterns]
         if listed and unlisted is not False:
             name = self._new_name().upper()
             self.rules[name] = f"{STRING_BODY} & ~({' | '.join(map(literal, listed))})"
             keys.append((name, unlisted))
         elif unlisted is not False:
-            keys.append((self._value(self._flatten(schema.get("propertyNames")) | {"type": ["string"]}), unlisted))
+            names = self._merge(self._parts(schema.get("propertyNames")))
+            keys.append((self._value(names | {"type": ["string"]}), unlisted))
         return " | ".join(f'{key} ": " {self._rule(value)}' for key, value in keys if value is not False)
 
     def _bounds(self, schema: Json, noun: str) -> tuple[int, int | None]:

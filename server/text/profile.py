@@ -9,13 +9,14 @@ from redpoll.model.pooling import Pooling, read_pooling
 from redpoll.model.tokenizer import Tokenizer
 from redpoll.server.text.generation_config import GenerationConfig
 from redpoll.server.text.template import ChatTemplate, read_sources
+from redpoll.server.text.tools import GENERIC_MARKERS
 
 
 class TextProfile:
     def __init__(self, folder: Folder, chat_template: Path | None = None) -> None:
         self.folder = folder
         sources, has_encoder = read_sources(folder, chat_template), model_type_of(folder) == "t5"
-        self.tokenizer = tokenizer = Tokenizer(folder, "".join(sources.values()))
+        self.tokenizer = tokenizer = Tokenizer(folder, "".join([*sources.values(), GENERIC_MARKERS]))
         self.template = ChatTemplate(sources, tokenizer, has_turns=not has_encoder)
         self.pooling = Pooling() if generates(folder) else read_pooling(folder)
         self.end_tokens = frozenset(tokenizer.ids_of("eos_token"))

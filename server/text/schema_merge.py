@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from redpoll.server.text.json_schema import ADMITTING, TYPES, InvalidSchema
+from redpoll.server.text.json_schema import ADMITTING, TYPES, InvalidSchema, types_of
 from redpoll.server.text.tools import Json
 
 SCHEMA, NUMBER = (dict, bool), (int, float)
@@ -10,32 +10,47 @@ LOWER_BOUNDS = {"minLength", "minItems", "minProperties", "minimum", "exclusiveM
 UPPER_BOUNDS = {"maxLength", "maxItems", "maxProperties", "maximum", "exclusiveMaximum"}
 LARGEST_COUNT = 2**31 - 1
 KINDS: dict[str, Any] = {
-    **dict.fromkeys(ADMITTING | {"const"}, object),
+    **dict.fromkeys(ADMITTING, object),
     **dict.fromkeys(LOWER_BOUNDS | UPPER_BOUNDS | {"multipleOf"}, NUMBER),
-    **dict.fromkeys(["$ref", "pattern", "format"], str),
-    **dict.fromkeys(["type", "enum", "required", "prefixItems", "allOf", "anyOf", "oneOf"], list),
+    **dict.fromkeys(["pattern", "format"], str),
+    **dict.fromkeys(["type", "enum", "required", "prefixItems"], list),
     **dict.fromkeys(["properties", "patternProperties"], dict),
-    **dict.fromkeys(["items", "additionalProperties"], SCHEMA),
+    **dict.fromkeys(["items", "additionalProperties", "unevaluatedProperties"], SCHEMA),
 }
 
 
 def merge(*schemas: Json) -> Json:
-    """Where two cannot be joined, as two patterns cannot, the first is kept."""
+    """Their `$ref`, `allOf`, `anyOf` and `oneOf` are left to the caller."""
     merged: Json = {}
     for schema in map(tidied, schemas):
-        merged |= {key: joined(key, merged[key], value) if key in merged else value for key, value in schema.items()}
+        both = {key: joined(key, merged[key], schema[key]) for key in schema if key in merged}
+        if "properties" in merged or "properties" in schema:
+            names = merged.get("properties", {}) | schema.get("properties", {})
+            both["properties"] = {name: all_of(value_of(merged, name), value_of(schema, name)) for name in names}
+        if further := [{key: schema[key]} for key in ("pattern", "format", "multipleOf") if key in both]:
+            both["allOf"] = merged.get("allOf", []) + further
+        merged |= schema | both
     return merged
 
 
+def is_contradictory(merged: Json) -> bool:
+    return [] in (merged.get("type"), merged.get("enum"))
+
+
+def value_of(schema: Json, name: str) -> Any:
+    unlisted = True if "patternProperties" in schema else schema.get("additionalProperties", True)
+    return schema.get("properties", {}).get(name, unlisted)
+
+
 def tidied(schema: Json) -> Json:
-    """In the latest draft's spelling, with `type` as a list, and without keywords whose values are malformed."""
+    """In one spelling, with `type` and `enum` as lists, and without keywords whose values are malformed."""
     schema = dict(schema)
-    if isinstance(schema.get("type"), str):
-        schema["type"] = [schema["type"]]
+    if "type" in schema:
+        schema["type"] = types_of(schema) or None
+    if "const" in schema:
+        schema["enum"] = [schema["const"]]
     if isinstance(schema.get("items"), list):
         schema["prefixItems"], schema["items"] = schema["items"], schema.get("additionalItems", True)
-    if "unevaluatedProperties" in schema:
-        schema.setdefault("additionalProperties", schema["unevaluatedProperties"])
     schema = {key: value for key, value in schema.items() if key in KINDS and isinstance(value, KINDS[key])}
     for key in {"minItems", "maxItems", "minProperties", "maxProperties", "minLength", "maxLength"} & schema.keys():
         schema[key] = min(max(int(schema[key]), 0), LARGEST_COUNT)
@@ -53,12 +68,11 @@ def joined(key: str, first: Any, second: Any) -> Any:
     if key == "required":
         return list(dict.fromkeys(first + second))
     if key == "type":
-        both = [kind for kind in TYPES if all(admits(each, kind) for each in (first, second))]
-        return both or first
+        return [kind for kind in TYPES if admits(first, kind) and admits(second, kind)]
     if key == "enum":
         spelled = set(map(repr, second))
-        return [value for value in first if repr(value) in spelled] or first
-    if key in ("properties", "patternProperties"):
+        return [value for value in first if repr(value) in spelled]
+    if key == "patternProperties":
         return first | {name: all_of(first[name], each) if name in first else each for name, each in second.items()}
     return all_of(first, second) if key in ("items", "additionalProperties") else first
 
@@ -68,4 +82,6 @@ def admits(types: list[str], kind: str) -> bool:
 
 
 def all_of(first: Any, second: Any) -> Any:
-    return False if first is False or second is False else {"allOf": [first, second]}
+    if isinstance(first, bool) or isinstance(second, bool):
+        return second if first is True or second is False else first
+    return {"allOf": [first, second]}

@@ -25,6 +25,8 @@ JOINED = "{{ messages | map(attribute='content') | join('\n') }}"  # for an enco
 PLAIN_STOPS = ["\nUser:", "\nAssistant:", "\nSystem:", "\nTool:"]
 MOST_SECONDS = 5  # of a core. Some templates take the square of the number of messages
 BARE_TOOL = {"type": "function", "function": {"name": "probe"}}
+NULLABLE = {"type": "object", "properties": {"probe": {"type": ["string", "null"]}}}
+NULLABLE_TOOL = {"type": "function", "function": {"name": "probe", "description": "", "parameters": NULLABLE}}
 
 
 class TemplateRefusal(Exception):
@@ -55,16 +57,16 @@ class ChatTemplate:
         if self.tool_format.is_native:
             self.tool_rules = TurnRules.of(partial(self._render, tools=complete_tools([BARE_TOOL]), variables={}))
         try:
-            self._render([{"role": "user", "content": "Hi"}], [BARE_TOOL], {})
-            self.takes_bare_tools = True
+            self._render([{"role": "user", "content": "Hi"}], [BARE_TOOL, NULLABLE_TOOL], {})
+            self.takes_any_tool = True
         except Exception:
-            self.takes_bare_tools = False
+            self.takes_any_tool = False
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
         """The prompt, for `Tokenizer.encode`. Only the template's own control tokens are live in it."""
         messages, tools = self.tool_format.adapt(list(map(self._quote_message, messages)), self._quote(tools or []))
         messages = (self.tool_rules if tools else self.rules).apply(messages)
-        tools = tools if self.takes_bare_tools else complete_tools(tools)
+        tools = tools if self.takes_any_tool else complete_tools(tools)
         try:
             return self._render(messages, tools, self._quote(variables or {}))
         except Exception as error:  # a template is a program, and can fail in any way

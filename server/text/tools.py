@@ -16,6 +16,8 @@ To call one, write:
 {{"name": "the tool's name", "arguments": {{its arguments}}}}
 </tool_call>"""
 
+GENERIC_MARKERS = "<tool_call> </tool_call> <tool_response> </tool_response>"
+
 
 @dataclass(frozen=True)
 class ToolFormat:

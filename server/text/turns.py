@@ -5,10 +5,12 @@ Some templates refuse what they do not expect, and others silently leave it out.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
+from redpoll.server.text.json_schema import subschemas, types_of
 from redpoll.server.text.tools import Json
 
 CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
@@ -20,7 +22,7 @@ class TurnRules:
     takes_late_system: bool
     repeatable_roles: frozenset[str]
     takes_assistant_first: bool
-    takes_user_after_tool: bool
+    takes_user_after_tool: bool  # or after a call
 
     @staticmethod
     def of(render: Callable[[list[Json]], str]) -> TurnRules:
@@ -40,6 +42,7 @@ class TurnRules:
             "system": takes("system", "system", "user"),
             "user": takes("user", "user"),
             "assistant": takes("user", "assistant", "assistant", "user"),
+            "call": takes("user", "assistant", "assistant", "tool"),  # after the assistant's text
             "tool": True,
         }
         return TurnRules(
@@ -54,18 +57,29 @@ class TurnRules:
         """Messages that the template takes as they are come back unchanged."""
         fitted: list[Json] = []
         has_begun = False  # the turns, after any system messages at the start
+        has_replied = False  # in text, since the user last wrote
         for message in messages:
             role = message["role"]
             if role == "system" and not (self.takes_late_system if has_begun else self.takes_system):
                 role = "user"
             if role == "assistant" and not (has_begun or self.takes_assistant_first):
                 fitted.append({"role": "user", "content": ""})
-            if role == "user" and fitted and fitted[-1]["role"] == "tool" and not self.takes_user_after_tool:
+            follows_calls = bool(fitted) and kind_of(fitted[-1]) in ("call", "tool")
+            if role == "user" and follows_calls and not (has_replied or self.takes_user_after_tool):
                 fitted.append({"role": "assistant", "content": ""})
             fitted.append(message | {"role": role})
+            has_replied = role != "user" and (has_replied or kind_of(message) == "assistant")
             has_begun |= role != "system"
-        runs = ((role, list(run)) for role, run in groupby(fitted, lambda message: message["role"]))
-        return [each for role, run in runs for each in (run if role in self.repeatable_roles else [join(run)])]
+
+        def run_of(message: Json) -> str:
+            return kind_of(message) if "call" in self.repeatable_roles else message["role"]
+
+        runs = ((kind, list(run)) for kind, run in groupby(fitted, run_of))
+        return [each for kind, run in runs for each in (run if kind in self.repeatable_roles else [join(run)])]
+
+
+def kind_of(message: Json) -> str:
+    return "call" if message.get("tool_calls") else message["role"]
 
 
 def join(run: list[Json]) -> Json:
@@ -77,6 +91,11 @@ def join(run: list[Json]) -> Json:
 
 
 def complete_tools(tools: list[Json]) -> list[Json]:
-    """Add the optional fields, for a template that needs them."""
+    """For a template that needs the optional fields, or knows no type null."""
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return [tool | {"function": {"name": tool["function"]["name"]} | defaults | tool["function"]} for tool in tools]
+    functions = [{"name": tool["function"]["name"]} | defaults | copy.deepcopy(tool["function"]) for tool in tools]
+    for part in list(subschemas([function["parameters"] for function in functions])):
+        if "null" in (kinds := types_of(part)) and len(kinds) > 1:
+            del part["type"]
+            part.setdefault("anyOf", [{"type": kind} for kind in kinds])
+    return [tool | {"function": function} for tool, function in zip(tools, functions, strict=True)]

@@ -119,6 +119,12 @@ def test_instructions_tools_and_results_on_templates_that_are_particular(server)
         assert reply.choices[0].message.tool_calls[0].function.name == "switch"
 
 
+def test_text_before_a_call_is_kept_and_a_call_may_go_unanswered(server):
+    messages = [*turns("user", "assistant"), {"role": "assistant", "tool_calls": [CALL]}, *as_messages("C")]
+    call = '[TOOL_CALLS] [{"name": "switch", "arguments": {"on": true}}]</s>'
+    assert_prompt(server, "alternating", messages, f"<s>[INST] A[/INST] B</s>{call}[INST] C[/INST]")
+
+
 def test_the_template_for_tools_gets_the_fields_that_a_tool_left_out(server):
     tools = [{"type": "function", "function": {"name": "clock"}}]
     assert chat(server, "hermes", tools=tools, max_tokens=1).usage.prompt_tokens == 1 + len(" clock - 0Hi")

@@ -163,6 +163,11 @@ def test_a_tool_with_no_parameters_gets_no_arguments(smol, more):
     assert check(reply.choices[0]) == [("clock", "{}")]
 
 
+def test_parameters_may_list_their_types(smol):
+    tool = {"type": "function", "function": {"name": "weather", "parameters": CITY | {"type": ["object", "null"]}}}
+    assert check(smol.chat(tools=[tool], tool_choice=tool, seed=0).choices[0])
+
+
 def test_a_call_that_is_cut_before_its_name_ends_is_content(smol):
     message = smol.chat(tools=TOOLS, tool_choice="required", max_tokens=8).choices[0].message
     assert (message.content[:12], message.tool_calls) == ("<tool_call>\n", None)
