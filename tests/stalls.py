@@ -77,11 +77,11 @@ def cases():
     yield "near markers", *chat(messages=as_messages("[" * 1_000_000))
     yield "a 15 MB prompt", COMPLETIONS, {"prompt": WORDS * 750_000}
     yield "a 15 MB prediction", *chat(prediction={"type": "content", "content": WORDS * 750_000}, n=16)
-    yield "128 prompts of ids", COMPLETIONS, {"prompt": [[5] * 15_000] * 128, "max_tokens": 1}
+    yield "128 prompts of ids", COMPLETIONS, {"prompt": [[5] * 9_000] * 128, "max_tokens": 1}
     yield "ignored lists, over the limit", *chat(ignored=[[]] * 4_000_000)
     yield "ignored lists", *chat(ignored=[[]] * 199_000)
     yield "ignored keys", *chat(**{f"k{at}": 0 for at in range(249_000)})
-    yield "ignored floats", *chat(ignored=[0.5] * 1_990_000)
+    yield "ignored floats", *chat(ignored=[0.5] * 1_190_000)
     yield "ignored long numbers", *chat(ignored=[10**4000] * 4000)
     yield "ignored escapes", *chat(ignored="\\" * 8_000_000)
     yield "10,000 items", RESPONSES, {"input": as_messages("a") * 10_000, "max_output_tokens": 1}

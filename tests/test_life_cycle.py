@@ -95,8 +95,9 @@ def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, most)
 
 def test_a_damaged_kernel_cache_is_compiled_again(tmp_path):
     with serving(DISTIL):
-        newest = max(Path.home().glob(".cache/redpoll/cpu-*"), key=lambda folder: folder.stat().st_mtime)
-    shutil.copytree(newest, tmp_path / "redpoll" / newest.name)
+        shutil.copytree(
+            Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "redpoll"), tmp_path / "redpoll"
+        )
     variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     for path in tmp_path.rglob("*.nbc"):
         data = path.read_bytes()

@@ -2,7 +2,7 @@
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_BYTES_IN_ALL = 128 << 20  # of the requests in progress
-MAX_JSON_VALUES = 2_000_000
+MAX_JSON_VALUES = 1_200_000  # enough for 2,048 inputs of 512 ids
 MAX_JSON_STRINGS = 250_000  # keys too
 MAX_JSON_CONTAINERS = 200_000
 MAX_HEADER_BYTES = 64 << 10

@@ -185,7 +185,7 @@ def test_a_large_reply_is_sent_as_it_is_written(server):
     ("fields", "words"),
     [
         ({"ignored": [[]] * 1_000_000}, "over 200,000 arrays and objects"),
-        ({"ignored": [0] * 3_000_000}, "over 2,000,000 values"),
+        ({"ignored": [0] * 3_000_000}, "over 1,200,000 values"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a"}}] * 10_001}]}, "at most 10000"),
         ({"messages": [{"role": "tool", "content": "word " * 300}] * 9999}, "over 262144 characters"),
         ({"chat_template_kwargs": {"a": ["word"] * 100_000}}, "over 64 KiB"),
