@@ -83,10 +83,14 @@ def check_unlisted(repository: str, folder: Path) -> None:
     from huggingface_hub import try_to_load_from_cache
 
     needed = ["config.json", "tokenizer_config.json"]
-    if read_json(folder / "config.json").get("model_type") != "bert":
-        needed += ["generation_config.json", "chat_template.jinja"]
+    rare = [ADAPTER_CONFIG]
+    if read_json(folder / "config.json").get("model_type") == "bert":
+        needed.append("modules.json")
     else:
-        needed += ["modules.json"]
+        needed.append("generation_config.json")
+        has_template = read_json(folder / "tokenizer_config.json").get("chat_template")
+        (rare if has_template else needed).append("chat_template.jinja")
+        rare.append(MORE_TEMPLATES)
     if modules := read_json(folder / "modules.json", list):
         needed += ["sentence_bert_config.json", "config_sentence_transformers.json"]
         needed += [f"{module['path']}/config.json" for module in modules if module["type"].endswith("Pooling")]
@@ -99,8 +103,10 @@ def check_unlisted(repository: str, folder: Path) -> None:
             f"the cached copy of {repository} may be missing {', '.join(missing)}, and the hub cannot be reached:"
             f" start once with a connection, or serve {folder} to take it as it is"
         )
-    rare = ", ".join(unknown([ADAPTER_CONFIG, MORE_TEMPLATES]))
-    log.warning("the hub cannot be reached, so the cached copy of %s may be missing %s", repository, rare)
+    if missing := unknown(rare):
+        log.warning(
+            "the hub cannot be reached, and the cached copy of %s may be missing %s", repository, ", ".join(missing)
+        )
 
 
 def reason_of(error: BaseException) -> str:
@@ -110,7 +116,7 @@ def reason_of(error: BaseException) -> str:
     cause = error.__cause__ or error
     status = getattr(getattr(cause, "response", None), "status_code", None)
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        return "the hub has no such model (a private one needs HF_TOKEN)"
+        return "the hub has no such model or revision (a private one needs HF_TOKEN)"
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE forbids a download"
     return "the download failed: " + (str(cause).strip() or type(cause).__name__).splitlines()[0]

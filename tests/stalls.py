@@ -13,9 +13,9 @@ import time
 import httpx
 import psutil
 
+from support.families import ALTERNATING, chat_model, sentencepiece
 from support.models import EMBED, RERANK, edited
 from support.servers import as_messages, serving
-from support.tokenizers import ALTERNATING, chat_model, sentencepiece
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 CONTEXT = 32_768

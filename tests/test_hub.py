@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from safetensors.torch import save
 
+from support.families import NO_SYSTEM, TOOL_USE, byte_level, chat_model
 from support.hub import files_in, local_hub
 from support.models import EMBED, oracle, tiny
 from support.servers import failure, serving
-from support.tokenizers import NO_SYSTEM, TOOL_USE, byte_level, chat_model
 
 TOOL = {"type": "function", "function": {"name": "clock"}}
 

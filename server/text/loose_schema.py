@@ -181,10 +181,8 @@ class LooseRules:
         optional = [key for key in listed if key not in required and listed[key] is not False]
         unlisted = schema.get("additionalProperties", True)
         members = [f'{literal(key)} ": " {self._rule(listed.get(key, unlisted))}' for key in [*required, *optional]]
-        others, (fewest, most) = (
-            self._other_members(schema, list(listed | required)),
-            self._bounds(schema, "Properties"),
-        )
+        others = self._other_members(schema, list(listed | required))
+        fewest, most = self._bounds(schema, "Properties")
         if most == 0 or not (members or others):
             return '"{" "}"'
         if not members:

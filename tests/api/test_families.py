@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
+from support.families import ALTERNATING, NO_SYSTEM, REASONING, TOOL_USE, byte_level, chat_model, sentencepiece
 from support.models import oracle
 from support.servers import as_messages, failure, serving
-from support.tokenizers import ALTERNATING, NO_SYSTEM, REASONING, TOOL_USE, byte_level, chat_model, sentencepiece
 
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 SWITCH = {"type": "function", "function": {"name": "switch", "parameters": FLAG}}

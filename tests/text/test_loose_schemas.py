@@ -11,7 +11,7 @@ from redpoll.model.tokenizer import Tokenizer
 from redpoll.server.api.enforcement import choose_grammars
 from redpoll.server.engine.grammar import GrammarCompiler
 from redpoll.server.text.form import ReplyForm
-from support.tokenizers import byte_level, chat_model
+from support.families import byte_level, chat_model
 
 INTEGER, FLAG = {"type": "integer"}, {"type": "boolean"}
 PAIR = {"properties": {"a": INTEGER, "b": INTEGER}}
