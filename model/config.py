@@ -31,7 +31,9 @@ def read_config(folder: Folder) -> dict[str, Any]:
     if config.get("per_layer_config"):
         raise StartupError("per_layer_config in config.json is not supported")
     is_causal = config.get("is_causal")
-    if is_causal is not None and (architecture == "t5" or is_causal == (architecture == "bert")):
+    is_bidirectional = architecture == "bert"
+    # T5 has a stack of each kind, so neither value suits it.
+    if is_causal is not None and (architecture == "t5" or is_causal == is_bidirectional):
         raise StartupError(f"is_causal: {str(is_causal).lower()} in config.json is not supported")
     check_head(folder, config, architecture)
     return config
@@ -39,7 +41,7 @@ def read_config(folder: Folder) -> dict[str, Any]:
 
 def check_head(folder: Folder, config: dict[str, Any], architecture: str) -> None:
     if architecture == "bert":
-        read_pooling(folder)
+        read_pooling(folder)  # it refuses the settings that are not supported
     if "Pooling" in module_paths(folder):  # sentence-transformers then leaves any head off
         if architecture != "bert":
             raise StartupError("modules.json makes this an embedding model, and only BERT is served as one")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from redpoll.model.errors import StartupError
 from redpoll.model.folder import ADAPTER_CONFIG, MORE_TEMPLATES, TOKENIZER_FILES, read_json
+from redpoll.model.pooling import module_paths
 
 log = logging.getLogger("redpoll.hub")
 
@@ -91,9 +92,9 @@ def check_unlisted(repository: str, folder: Path) -> None:
         has_template = read_json(folder / "tokenizer_config.json").get("chat_template")
         (rare if has_template else needed).append("chat_template.jinja")
         rare.append(MORE_TEMPLATES)
-    if modules := read_json(folder / "modules.json", list):
+    if modules := module_paths(folder):
         needed += ["sentence_bert_config.json", "config_sentence_transformers.json"]
-        needed += [f"{module['path']}/config.json" for module in modules if module["type"].endswith("Pooling")]
+        needed += [f"{path}/config.json" for name, path in modules.items() if name.endswith("Pooling")]
 
     def unknown(names: list[str]) -> list[str]:
         return [name for name in names if try_to_load_from_cache(repository, name, revision=folder.name) is None]

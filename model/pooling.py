@@ -36,8 +36,8 @@ def read_pooling(folder: Folder) -> Pooling:
     max_tokens = read_json(folder / "tokenizer_config.json").get("model_max_length")
     if not (modules := module_paths(folder)):
         return Pooling(max_tokens=max_tokens)
-    for name in modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise unsupported(f"module {name}")
+    if unknown := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise unsupported(f"module {min(unknown)}")
     model = read_json(folder / "config_sentence_transformers.json")
     prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name")) or ""
     if not (model.get("activation_fn") or "Sigmoid").endswith(("Sigmoid", "Identity")):
@@ -71,8 +71,8 @@ def read_limit(transformer: dict[str, Any]) -> int | None:
     arguments = {name: value for key in TOKENIZER_ARGUMENTS for name, value in (transformer.get(key) or {}).items()}
     limit = arguments.pop("model_max_length", None) or transformer.get("max_seq_length")
     arguments |= {name: value for key in ARGUMENTS for name, value in (transformer.get(key) or {}).items()}
-    for name in arguments.keys() - HARMLESS_ARGUMENTS:
-        raise unsupported(f"argument {name}, in sentence_bert_config.json,")
+    if unknown := arguments.keys() - HARMLESS_ARGUMENTS:
+        raise unsupported(f"argument {min(unknown)}, in sentence_bert_config.json,")
     if transformer.get("tokenizer_name_or_path"):
         raise unsupported("tokenizer_name_or_path")
     for modality, call in (transformer.get("modality_config") or {}).items():

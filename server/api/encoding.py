@@ -128,8 +128,10 @@ async def create_embeddings(fields: EmbeddingRequest, request: Request) -> Respo
     width = min(model.loaded.output_width, pooling.dimensions or model.loaded.output_width)
     if fields.dimensions not in (None, width):
         raise ApiError(f"This model's embeddings have {width} dimensions.", "dimensions")
-    given, limit, first, last = fields.input, fields.cut_at(model), *model.text.bounds
+    limit = fields.cut_at(model)
+    first, last = model.text.bounds
     normalizes = pooling.normalizes if fields.normalize is None else fields.normalize
+    given = fields.input
     items = [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
     def tokens_of(item: object, index: int) -> list[int]:
@@ -174,7 +176,8 @@ async def rerank(fields: RerankRequest, request: Request) -> Response:
     def pairs() -> list[list[int]]:
         whole_query, inputs = read_text(model, fields.query, model.text.pooling.prompt), []
         for index, text in enumerate(texts):
-            query, (document, is_whole) = whole_query.tokens, read_text(model, text)
+            query = whole_query.tokens
+            document, is_whole = read_text(model, text)
             document = cut(model, document, fields.max_tokens_per_doc)
             if limit:  # the longer gives way first
                 query = cut(model, query, max((limit - 3) // 2, limit - 3 - len(document)))

@@ -9,13 +9,14 @@ GRAMMARS = ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "g
 FORMATS = ["json_schema", "format", "structured_outputs", "structural_tag"]
 LISTS = ["allowed_token_ids", "bad_words", "logits_processors", "lora", "lora_path", "documents", "options"]
 SWITCHES = ["use_beam_search", "include_stop_str_in_output", "no_stop_trim", "watermark", "raw"]
-SAMPLERS = ["mirostat", "mirostat_mode", "dynatemp_range", "dry_multiplier", "xtc_probability", "top_a", "n_probs"]
-BANS = ["no_repeat_ngram_size", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"]
+SAMPLERS = ["mirostat", "mirostat_mode", "dynatemp_range", "smoothing_factor", "xtc_probability", "top_a", "n_probs"]
+PENALTIES = ["no_repeat_ngram_size", "dry_multiplier", "penalty_alpha"]
+CUTOFFS = ["epsilon_cutoff", "eta_cutoff"]
 
 GENERATING: Unsupported = {
     **{name: [[], {}, ""] for name in [*GRAMMARS, *FORMATS, *LISTS]},
     **{name: [False] for name in SWITCHES},
-    **{name: [0] for name in [*SAMPLERS, *BANS]},
+    **{name: [0] for name in [*SAMPLERS, *PENALTIES, *CUTOFFS]},
     **{name: [1] for name in ("typical_p", "typical", "tfs_z", "tfs", "guidance_scale", "num_beams")},
     **{name: [] for name in ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")},
     "skip_special_tokens": [True],

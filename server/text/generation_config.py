@@ -67,8 +67,8 @@ class GenerationConfig(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             raise StartupError(f"{problem['loc'][0]} in {path}: {problem['msg']}") from None
-        for key in config._in_effect(REFUSED | (REFUSED_IF_SAMPLING if config.do_sample else {})):
-            raise StartupError(f"{key} in {path} is not supported: serve a copy of the model without that key")
+        if keys := config._in_effect(REFUSED | (REFUSED_IF_SAMPLING if config.do_sample else {})):
+            raise StartupError(f"{keys[0]} in {path} is not supported: serve a copy of the model without that key")
         return config
 
     def sampling_defaults(self, has_encoder: bool) -> dict[str, Any]:
