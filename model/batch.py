@@ -43,9 +43,9 @@ class Batch:
 
     tokens: np.ndarray  # [row]; -1 - n stands for the token that sample n of the previous step drew
     positions: np.ndarray  # [row]
-    tables: np.ndarray  # [row]: where its sequence's blocks start in `blocks`
-    blocks: np.ndarray  # every sequence's cache blocks, end to end
-    starts: np.ndarray  # [sequence + 1]: each sequence's first row, then the number of rows
+    table_starts: np.ndarray  # [row]: where its sequence's block table starts in `block_tables`
+    block_tables: np.ndarray  # every sequence's cache blocks, end to end
+    sequence_starts: np.ndarray  # [sequence + 1]: each sequence's first row, then the number of rows
     copies: list[tuple[int, int]]  # blocks to copy first, (from, to), in this order
     sample_rows: np.ndarray  # [sample]
     sampling: np.ndarray  # [sample], of SAMPLING
@@ -63,9 +63,9 @@ def lone_batch(tokens: list[int], start: int, end: int, first_sampled: int, bloc
     return Batch(
         tokens=np.array(tokens[start:end], np.int32),
         positions=np.arange(start, end, dtype=np.int32),
-        tables=np.zeros(end - start, np.int32),
-        blocks=np.arange(-(-end // block_size), dtype=np.int32),
-        starts=np.array([0, end - start], np.int32),
+        table_starts=np.zeros(end - start, np.int32),
+        block_tables=np.arange(-(-end // block_size), dtype=np.int32),
+        sequence_starts=np.array([0, end - start], np.int32),
         copies=[],
         sample_rows=sampled - start,
         sampling=np.zeros(len(sampled), SAMPLING),

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
-from redpoll.model.errors import StartupError
-from redpoll.model.files import locate
-from redpoll.model.options import BackendName, BackendOptions, DtypeName, Quantization
-from redpoll.server.channel import Load
-from redpoll.server.logs import LogFormat
+from ..model.checkpoint.locate import locate
+from ..model.errors import StartupError
+from ..model.options import BackendName, BackendOptions, DtypeName, Quantization
+from .ipc.messages import Load
+from .logs import LogFormat
 
 
 def split_commas(value: Any) -> Any:

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from redpoll.server.bench.prompts import read_prompts
-from redpoll.server.remote import Refused
+from redpoll.server.cli.bench.prompts import read_prompts
+from redpoll.server.cli.http_client import Refused
 from support.servers import REDPOLL
 
 

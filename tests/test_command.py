@@ -16,11 +16,11 @@ import torch
 from redpoll.model.architectures import build_program
 from redpoll.model.backends.cuda.backend import choose_capacity
 from redpoll.model.backends.resources import plan_capacity
-from redpoll.model.checkpoint import RandomCheckpoint
+from redpoll.model.checkpoint.locate import find_model
+from redpoll.model.checkpoint.reader import RandomCheckpoint
 from redpoll.model.errors import StartupError
-from redpoll.model.files import find_model
 from redpoll.model.options import BackendOptions
-from redpoll.server.bench.engine import shapes
+from redpoll.server.cli.bench.engine import shapes
 from redpoll.server.settings import add_flags, presets, read_settings
 from support.engines import load
 from support.models import DISTIL, tiny

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from redpoll.model.backends import resources
-from redpoll.model.files import find_model
+from redpoll.model.checkpoint.locate import find_model
 from support.models import DISTIL
 from support.servers import eventually, serving
 

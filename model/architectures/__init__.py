@@ -5,11 +5,11 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from redpoll.model.errors import StartupError
+from ..errors import StartupError
 
 if TYPE_CHECKING:
-    from redpoll.model.checkpoint import Checkpoint
-    from redpoll.model.program import Program
+    from ..checkpoint.reader import Checkpoint
+    from ..program.builder import Program
 
 # From config.json's model_type to a module's name, so that a model can be checked without importing torch.
 ARCHITECTURES = {

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from redpoll.model.checkpoint import Checkpoint, Weight
-from redpoll.model.errors import StartupError
-from redpoll.model.pooling import module_paths, read_pooling
-from redpoll.model.program import Activation, Norm, Program
+from ..checkpoint.pooling import module_paths, read_pooling
+from ..checkpoint.reader import Checkpoint, Weight
+from ..errors import StartupError
+from ..program.builder import Activation, Norm, Program
 
 DEFAULTS: dict[str, Any] = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
 

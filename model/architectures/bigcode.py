@@ -1,9 +1,9 @@
 """GPT-BigCode: GPT-2 with one key-value head, and with its matrices stored the usual way round."""
 
-from redpoll.model.architectures import gpt2
-from redpoll.model.checkpoint import Checkpoint
-from redpoll.model.errors import StartupError
-from redpoll.model.program import Program
+from ..checkpoint.reader import Checkpoint
+from ..errors import StartupError
+from ..program.builder import Program
+from . import gpt2
 
 
 def build(checkpoint: Checkpoint) -> Program:

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from redpoll.model.architectures import with_aliases
-from redpoll.model.checkpoint import Checkpoint, Weight
-from redpoll.model.errors import StartupError
-from redpoll.model.program import Activation, Norm, Program
+from ..checkpoint.reader import Checkpoint, Weight
+from ..errors import StartupError
+from ..program.builder import Activation, Norm, Program
+from . import with_aliases
 
 DEFAULTS: dict[str, Any] = {
     "vocab_size": 50257,

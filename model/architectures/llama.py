@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from redpoll.model.checkpoint import Checkpoint, Weight
-from redpoll.model.errors import StartupError
-from redpoll.model.program import Activation, Norm, Program, Value
+from ..checkpoint.reader import Checkpoint, Weight
+from ..errors import StartupError
+from ..program.builder import Activation, Norm, Program, Value
 
 # What a key that config.json leaves out stands for.
 COMMON: dict[str, Any] = {

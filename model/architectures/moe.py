@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from redpoll.model.architectures import llama, with_aliases
-from redpoll.model.checkpoint import Checkpoint, Weight
-from redpoll.model.program import Activation, Norm, Program, Value
+from ..checkpoint.reader import Checkpoint, Weight
+from ..program.builder import Activation, Norm, Program, Value
+from . import llama, with_aliases
 
 
 class Family(NamedTuple):

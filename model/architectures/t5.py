@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from redpoll.model.architectures import with_aliases
-from redpoll.model.checkpoint import Checkpoint, Weight
-from redpoll.model.folder import read_json
-from redpoll.model.program import Activation, Norm, Program, Value
+from ..checkpoint.folder import read_json
+from ..checkpoint.reader import Checkpoint, Weight
+from ..program.builder import Activation, Norm, Program, Value
+from . import with_aliases
 
 MAX_POSITIONS = 2048  # T5's positions are relative and have no limit; this is the longest that Flan-T5 was tuned on
 DEFAULTS: dict[str, Any] = {

@@ -1,9 +1,9 @@
 """Back ends run a Program. Each is imported only if chosen."""
 
-from redpoll.model.backends.resources import has_gpu
-from redpoll.model.batch import Backend
-from redpoll.model.options import BackendName, BackendOptions
-from redpoll.model.program import Program
+from ..batch import Backend
+from ..options import BackendName, BackendOptions
+from ..program.builder import Program
+from .resources import has_gpu
 
 
 def choose_backend(name: BackendName) -> BackendName:
@@ -15,14 +15,14 @@ def choose_backend(name: BackendName) -> BackendName:
 def create_backend(program: Program, options: BackendOptions) -> Backend:
     match choose_backend(options.backend):
         case "reference":
-            from redpoll.model.backends.reference import ReferenceBackend
+            from .reference.backend import ReferenceBackend
 
             return ReferenceBackend(program, options)
         case "cuda":
-            from redpoll.model.backends.cuda.backend import CudaBackend
+            from .cuda.backend import CudaBackend
 
             return CudaBackend(program, options)
         case _:
-            from redpoll.model.backends.cpu.backend import CpuBackend
+            from .cpu.backend import CpuBackend
 
             return CpuBackend(program, options)

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Collection, Iterator
 
-from redpoll.model.checkpoint import Weight
+from ..checkpoint.reader import Weight
 
 log = logging.getLogger("redpoll.loading")
 INTERVAL = 2  # seconds

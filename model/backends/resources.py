@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from redpoll.model.batch import Capacity
-from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendOptions
-from redpoll.model.program import Program
-from redpoll.model.quantize import GROUP
+from ..batch import Capacity
+from ..errors import StartupError
+from ..options import BackendOptions
+from ..program.builder import Program
+from ..program.int8 import GROUP
 
 GIB = 2**30
 LARGEST_SHARE = 0.75  # of the memory that the weights leave, for one context: buffers and requests need some too

@@ -5,14 +5,16 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from redpoll.server.api import chat, completions, encoding, inspect, metrics, models, page, tokens
-from redpoll.server.api.access import Access, AccessMiddleware
-from redpoll.server.api.admission import AdmissionMiddleware
-from redpoll.server.api.call import CallMiddleware
-from redpoll.server.api.errors import ErrorBody, install_error_handlers
-from redpoll.server.api.responses import routes as responses
-from redpoll.server.api.responses.store import ResponseStore
-from redpoll.server.api.served import ServedModel
+from .errors import ErrorBody, install_error_handlers
+from .middleware.access import Access, AccessMiddleware
+from .middleware.admission import AdmissionMiddleware
+from .middleware.call import CallMiddleware
+from .playground import routes as page
+from .routes import chat, completions, inspect, metrics, models, tokens
+from .routes import embeddings as encoding
+from .routes.responses import routes as responses
+from .routes.responses.store import ResponseStore
+from .served import ServedModel
 
 
 def create_app(served: list[ServedModel], access: Access, max_requests: int, client_timeout: float) -> FastAPI:

@@ -7,17 +7,17 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 from pydantic_core import from_json, to_json
 
-from redpoll.server.api.body import check_counts
-from redpoll.server.api.call import Call
-from redpoll.server.api.enforcement import check_sizes, choose_grammars
-from redpoll.server.api.errors import ApiError
-from redpoll.server.api.generation import Generation, Job
-from redpoll.server.api.limits import MAX_MESSAGES
-from redpoll.server.api.schemas import Json, SamplingFields, Schema
-from redpoll.server.api.served import ServedModel
-from redpoll.server.text.form import ReplyForm, reasoning_after
-from redpoll.server.text.json_schema import takes_no_keys, types_of
-from redpoll.server.text.template import TemplateRefusal
+from ..text.form import ReplyForm, reasoning_after
+from ..text.json_schema import takes_no_keys, types_of
+from ..text.template import TemplateRefusal
+from .body import check_counts
+from .enforcement import check_sizes, choose_grammars
+from .errors import ApiError
+from .generation import Generation, Job
+from .limits import MAX_MESSAGES
+from .middleware.call import Call
+from .schemas import Json, SamplingFields, Schema
+from .served import ServedModel
 
 ToolMode = Literal["auto", "none", "required"]
 Effort = Annotated[str, Field(max_length=100)]

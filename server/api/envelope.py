@@ -6,11 +6,11 @@ from contextlib import aclosing
 from itertools import chain
 from typing import Protocol
 
-from redpoll.server.api.generation import Generation
-from redpoll.server.api.json_writer import LazyList
-from redpoll.server.api.schemas import ChoiceFields, Json
-from redpoll.server.api.transport import Events, Reply, StreamedReply, WholeReply, event
-from redpoll.server.text.choice import Delta
+from ..text.choice import Delta
+from .generation import Generation
+from .json_writer import LazyList
+from .schemas import ChoiceFields, Json
+from .transport import Events, Reply, StreamedReply, WholeReply, event
 
 
 class ChoiceWriter(Protocol):

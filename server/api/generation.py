@@ -7,17 +7,17 @@ from collections.abc import AsyncGenerator, Container, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from redpoll.server.api import metrics
-from redpoll.server.api.call import Call
-from redpoll.server.api.errors import ApiError
-from redpoll.server.api.json_writer import LazyList
-from redpoll.server.api.schemas import Json, SamplingFields
-from redpoll.server.api.served import ServedModel
-from redpoll.server.engine.protocol import Request, Sampling, Score, Update
-from redpoll.server.text.choice import Choice, Delta, Scored
-from redpoll.server.text.detokenizer import token_name
-from redpoll.server.text.form import ReplyForm
-from redpoll.server.text.generation_config import SAMPLING_DEFAULTS
+from ..engine.protocol import Request, Sampling, Score, Update
+from ..text.choice import Choice, Delta, Scored
+from ..text.detokenizer import token_name
+from ..text.form import ReplyForm
+from ..text.generation_config import SAMPLING_DEFAULTS
+from .errors import ApiError
+from .json_writer import LazyList
+from .middleware.call import Call
+from .routes import metrics
+from .schemas import Json, SamplingFields
+from .served import ServedModel
 
 # How a choice can end badly: the status and message.
 FAILURES = {

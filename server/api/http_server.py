@@ -11,8 +11,8 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from redpoll.server.api.limits import MAX_HEADER_BYTES
-from redpoll.server.link import EngineLink
+from ..ipc.link import EngineLink
+from .limits import MAX_HEADER_BYTES
 
 KEEP_ALIVE = 75  # longer than clients keep theirs, so that none writes to a closing connection
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 
-from redpoll.model.batch import Task
-from redpoll.server.api.errors import ApiError, busy
-from redpoll.server.api.limits import CHARACTERS_PER_TOKEN, CHOICES_PER_REQUEST, LONG_TEXT
-from redpoll.server.channel import Loaded
-from redpoll.server.link import EngineLink
-from redpoll.server.text.profile import TextProfile
+from ...model.batch import Task
+from ..ipc.link import EngineLink
+from ..ipc.messages import Loaded
+from ..text.profile import TextProfile
+from .errors import ApiError, busy
+from .limits import CHARACTERS_PER_TOKEN, CHOICES_PER_REQUEST, LONG_TEXT
 
 CUT_SLACK = 100  # cutting a text short may itself add a few tokens
 ROUTES = {

@@ -9,8 +9,8 @@ from itertools import chain
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from redpoll.server.api.errors import ApiError
-from redpoll.server.api.json_writer import json_pieces
+from .errors import ApiError
+from .json_writer import json_pieces
 
 WRITING_SECONDS = 0.005  # between two turns of the event loop
 Events = AsyncGenerator[Iterable[bytes], None]

@@ -11,10 +11,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from redpoll.model.errors import StartupError
-from redpoll.server.cluster.link import ClusterLink
-from redpoll.server.cluster.replica import Replica
-from redpoll.server.settings import Settings
+from ...model.errors import StartupError
+from ..settings import Settings
+from .link import ClusterLink
+from .replica import Replica
 
 
 @contextmanager

@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from redpoll.model.errors import StartupError
-from redpoll.server.channel import Abort, Report, Tally
-from redpoll.server.cluster.router import PrefixMemory, choose, fingerprints
-from redpoll.server.engine.protocol import Request, Update
-from redpoll.server.link import EngineLink
+from ...model.errors import StartupError
+from ..engine.protocol import Request, Update
+from ..ipc.link import EngineLink
+from ..ipc.messages import Abort, Report, Tally
+from .router import PrefixMemory, choose, fingerprints
 
 log = logging.getLogger("redpoll.cluster")
 CALL_SECONDS = 20

@@ -5,11 +5,11 @@ import os
 import secrets
 from contextlib import suppress
 
-from redpoll.model.errors import StartupError
-from redpoll.server.channel import Abort, Loaded, Report
-from redpoll.server.client import EngineClient
-from redpoll.server.engine.protocol import Request
-from redpoll.server.settings import Settings
+from ...model.errors import StartupError
+from ..engine.protocol import Request
+from ..ipc.engine_process import EngineClient
+from ..ipc.messages import Abort, Loaded, Report
+from ..settings import Settings
 
 POLL_SECONDS = 2
 

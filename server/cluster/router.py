@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from redpoll.server.engine.protocol import Request
+from ..engine.protocol import Request
 
 STRIDE = 16  # tokens
 

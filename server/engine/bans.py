@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from redpoll.server.engine.protocol import Bans, Request
+from .protocol import Bans, Request
 
 
 class BanConstraint:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from redpoll.server.engine.sequence import Sequence
+from .sequence import Sequence
 
 by_tokens = attrgetter("tokens")
 

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from redpoll.model.batch import Backend, Result
-from redpoll.server.engine.cost import FEWEST_ROWS, StepCost
-from redpoll.server.engine.drafters import Drafter, RoughModel, SmallModel
-from redpoll.server.engine.plan import Plan
-from redpoll.server.engine.protocol import Finish, PromptReport, Request, Score, Update
-from redpoll.server.engine.scheduler import Scheduler
-from redpoll.server.engine.sequence import Constraint, Sequence
-from redpoll.server.engine.speculation import Speculator
+from ...model.batch import Backend, Result
+from .cost import FEWEST_ROWS, StepCost
+from .plan import Plan
+from .protocol import Finish, PromptReport, Request, Score, Update
+from .scheduler import Scheduler
+from .sequence import Constraint, Sequence
+from .speculation.drafters import Drafter, RoughModel, SmallModel
+from .speculation.speculator import Speculator
 
 GRAMMAR_SECONDS = 0.03  # of work on masks in a step. The sequences that are left over sit the next step out
 

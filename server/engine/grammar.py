@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache
 import llguidance
 import numpy as np
 
-from redpoll.model.folder import Folder
-from redpoll.model.tokenizer import Tokenizer
-from redpoll.server.engine.blocks import count_shared
+from ...model.checkpoint.folder import Folder
+from ...model.tokenizer.tokenizer import Tokenizer
+from .blocks import count_shared
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the user's schema and text
 CACHED = 64

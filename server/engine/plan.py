@@ -4,8 +4,8 @@ from array import array
 
 import numpy as np
 
-from redpoll.model.batch import SAMPLING, Batch, Bias
-from redpoll.server.engine.sequence import Sequence
+from ...model.batch import SAMPLING, Batch, Bias
+from .sequence import Sequence
 
 Drafts = dict[Sequence, list[int]]
 
@@ -80,9 +80,9 @@ class Plan:
         return Batch(
             tokens=np.frombuffer(self.tokens, np.int32),
             positions=np.frombuffer(self.positions, np.int32),
-            tables=np.frombuffer(self.tables, np.int32),
-            blocks=np.frombuffer(self.blocks, np.int32),
-            starts=np.frombuffer(self.starts, np.int32),
+            table_starts=np.frombuffer(self.tables, np.int32),
+            block_tables=np.frombuffer(self.blocks, np.int32),
+            sequence_starts=np.frombuffer(self.starts, np.int32),
             copies=self.copies,
             sample_rows=np.frombuffer(self.sample_rows, np.int32),
             sampling=np.frombuffer(b"".join(self.settings), SAMPLING),

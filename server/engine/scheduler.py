@@ -9,10 +9,10 @@ first, and the one with the most gives way.
 
 from collections import Counter, OrderedDict, deque
 
-from redpoll.model.batch import Capacity
-from redpoll.server.engine.blocks import BlockPool
-from redpoll.server.engine.plan import Drafts, Plan
-from redpoll.server.engine.sequence import Sequence
+from ...model.batch import Capacity
+from .blocks import BlockPool
+from .plan import Drafts, Plan
+from .sequence import Sequence
 
 WORTH_WAITING = 8  # tokens that another sequence is about to compute
 MOST_COMPARED = 10_000  # blocks that one step may search or take for the sequences that it admits

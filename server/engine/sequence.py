@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from redpoll.model.batch import SAMPLING, Bias
-from redpoll.server.engine.bans import BanConstraint, mask_without
-from redpoll.server.engine.protocol import Finish, Request
+from ...model.batch import SAMPLING, Bias
+from .bans import BanConstraint, mask_without
+from .protocol import Finish, Request
 
 if TYPE_CHECKING:
-    from redpoll.server.engine.blocks import Bookmark
+    from .blocks import Bookmark
 
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow float32
 

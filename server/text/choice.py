@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from redpoll.model.tokenizer import Tokenizer
-from redpoll.server.engine.protocol import Finish, Request, Score, Update
-from redpoll.server.text.detokenizer import Detokenizer
-from redpoll.server.text.form import ReplyForm
-from redpoll.server.text.parser import Piece, ReplyParser
-from redpoll.server.text.stops import StopFinder
+from ...model.tokenizer.tokenizer import Tokenizer
+from ..engine.protocol import Finish, Request, Score, Update
+from .detokenizer import Detokenizer
+from .form import ReplyForm
+from .parser import Piece, ReplyParser
+from .stops import StopFinder
 
 
 class Scored(NamedTuple):

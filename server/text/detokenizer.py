@@ -2,7 +2,7 @@
 
 import codecs
 
-from redpoll.model.tokenizer import Tokenizer
+from ...model.tokenizer.tokenizer import Tokenizer
 
 
 class Detokenizer:

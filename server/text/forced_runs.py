@@ -5,8 +5,8 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from redpoll.server.text.json_schema import References, as_list, subschemas
-from redpoll.server.text.tools import Json
+from .json_schema import References, as_list, subschemas
+from .tools import Json
 
 
 class Run(NamedTuple):

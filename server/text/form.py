@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from redpoll.server.text.tools import GENERIC, Json, ToolFormat
+from .tools import GENERIC, Json, ToolFormat
 
 THINK, THINK_END = "<think>", "</think>"
 

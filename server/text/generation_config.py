@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
 
-from redpoll.model.errors import StartupError
-from redpoll.model.folder import Folder, read_json
-from redpoll.server.engine.protocol import Bans
+from ...model.checkpoint.folder import Folder, read_json
+from ...model.errors import StartupError
+from ..engine.protocol import Bans
 
 SAMPLING_DEFAULTS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
 # Each of these keys comes with the value at which it does nothing.

@@ -3,13 +3,13 @@
 import json
 import re
 
-from redpoll.model.tokenizer import Tokenizer
-from redpoll.server.engine.grammar import find_fault
-from redpoll.server.text.forced_runs import longest_forced_run
-from redpoll.server.text.form import THINK, THINK_END, ReplyForm
-from redpoll.server.text.json_schema import narrowed
-from redpoll.server.text.loose_schema import Detail, LooseRules, embedded
-from redpoll.server.text.tools import Json
+from ...model.tokenizer.tokenizer import Tokenizer
+from ..engine.grammar import find_fault
+from .forced_runs import longest_forced_run
+from .form import THINK, THINK_END, ReplyForm
+from .json_schema import narrowed
+from .loose_schema import Detail, LooseRules, embedded
+from .tools import Json
 
 # llguidance works out a forced run whole, however long. With this option each token is drawn under its mask instead.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from redpoll.server.text.tools import Json
+from .tools import Json
 
 COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]

@@ -10,18 +10,9 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from redpoll.server.text.json_schema import (
-    ADMITTING,
-    JSON_STYLE,
-    TYPES,
-    InvalidSchema,
-    References,
-    as_list,
-    subschemas,
-    types_of,
-)
-from redpoll.server.text.schema_merge import is_contradictory, merge
-from redpoll.server.text.tools import Json
+from .json_schema import ADMITTING, JSON_STYLE, TYPES, InvalidSchema, References, as_list, subschemas, types_of
+from .schema_merge import is_contradictory, merge
+from .tools import Json
 
 MOST_WORK = 100_000  # in keywords and keys. References and alternatives multiply them; past this, any value is allowed
 MOST_CHECKS = 500  # of single values; the rest are enforced by their type

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from redpoll.model.tokenizer import Tokenizer
-from redpoll.server.text.form import THINK, THINK_END, ReplyForm
-from redpoll.server.text.stops import StopFinder
+from ...model.tokenizer.tokenizer import Tokenizer
+from .form import THINK, THINK_END, ReplyForm
+from .stops import StopFinder
 
 
 class Piece(NamedTuple):

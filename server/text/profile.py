@@ -3,13 +3,13 @@
 from functools import cached_property
 from pathlib import Path
 
-from redpoll.model.errors import StartupError
-from redpoll.model.folder import Folder, read_json
-from redpoll.model.pooling import Pooling, read_pooling
-from redpoll.model.tokenizer import Tokenizer
-from redpoll.server.text.generation_config import GenerationConfig
-from redpoll.server.text.template import ChatTemplate, read_sources
-from redpoll.server.text.tools import GENERIC_MARKERS
+from ...model.checkpoint.folder import Folder, read_json
+from ...model.checkpoint.pooling import Pooling, read_pooling
+from ...model.errors import StartupError
+from ...model.tokenizer.tokenizer import Tokenizer
+from .generation_config import GenerationConfig
+from .template import ChatTemplate, read_sources
+from .tools import GENERIC_MARKERS
 
 
 class TextProfile:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from redpoll.server.text.json_schema import ADMITTING, TYPES, InvalidSchema, types_of
-from redpoll.server.text.tools import Json
+from .json_schema import ADMITTING, TYPES, InvalidSchema, types_of
+from .tools import Json
 
 SCHEMA, NUMBER = (dict, bool), (int, float)
 LOWER_BOUNDS = {"minLength", "minItems", "minProperties", "minimum", "exclusiveMinimum"}

@@ -11,13 +11,13 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from redpoll.model.errors import StartupError
-from redpoll.model.folder import MORE_TEMPLATES, Folder, read_json, read_text
-from redpoll.model.tokenizer import Tokenizer
-from redpoll.model.tokenizer_files import read_tokenizer_config
-from redpoll.server.text.form import THINK, THINK_END
-from redpoll.server.text.tools import Json, find_tool_format
-from redpoll.server.text.turns import TurnRules, complete_tools
+from ...model.checkpoint.folder import MORE_TEMPLATES, Folder, read_json, read_text
+from ...model.errors import StartupError
+from ...model.tokenizer.files import read_tokenizer_config
+from ...model.tokenizer.tokenizer import Tokenizer
+from .form import THINK, THINK_END
+from .tools import Json, find_tool_format
+from .turns import TurnRules, complete_tools
 
 # For a model that has no template of its own. A reply ends where the model starts another turn.
 PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n{% endfor %}Assistant:"

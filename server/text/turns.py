@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
-from redpoll.server.text.json_schema import subschemas, types_of
-from redpoll.server.text.tools import Json
+from .json_schema import subschemas, types_of
+from .tools import Json
 
 CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from redpoll.server.api.errors import ApiError
-from redpoll.server.api.responses import store
+from redpoll.server.api.routes.responses import store
 from support.models import SMOL
 
 QUESTION = "What is the capital of France?"

@@ -6,7 +6,7 @@ import jsonschema
 import openai
 import pytest
 
-from redpoll.model.files import find_model
+from redpoll.model.checkpoint.locate import find_model
 from redpoll.server.text.profile import TextProfile
 from support.models import SMOL
 from support.servers import as_messages, serving

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from redpoll.model.batch import Result
-from redpoll.model.files import find_model
+from redpoll.model.checkpoint.locate import find_model
 from redpoll.server.engine.protocol import Request, Sampling
 from support import engines
 from support.engines import always_drafting, run, tokens_of

@@ -48,13 +48,13 @@ class AuditingBackend:
         size, prefixes = self.capacity.block_size, []
 
         def block(row, position):
-            return self.cache[batch.blocks[batch.tables[row] + position // size]]
+            return self.cache[batch.block_tables[batch.table_starts[row] + position // size]]
 
         for row, (token, position) in enumerate(zip(batch.tokens.tolist(), batch.positions, strict=True)):
             before = block(row, position - 1)[(position - 1) % size] if position else []
             prefixes.append([*before, token if token >= 0 else self.drawn[-1 - token]])
             block(row, position)[position % size] = Rough(prefixes[-1]) if batch.is_rough else prefixes[-1]
-        for row in batch.starts[1:] - 1:
+        for row in batch.sequence_starts[1:] - 1:
             for at in range(batch.positions[row] + 1):
                 assert block(row, at)[at % size] == prefixes[row][: at + 1]
                 assert batch.is_rough or not isinstance(block(row, at)[at % size], Rough)

@@ -4,10 +4,10 @@ import pytest
 
 from redpoll.model.batch import Capacity
 from redpoll.server.engine.cost import StepCost
-from redpoll.server.engine.lookup import LONGEST, find_match
 from redpoll.server.engine.protocol import Request
 from redpoll.server.engine.sequence import Sequence
-from redpoll.server.engine.speculation import Speculator
+from redpoll.server.engine.speculation.lookup import LONGEST, find_match
+from redpoll.server.engine.speculation.speculator import Speculator
 
 
 def test_a_match_is_the_longest_and_latest():

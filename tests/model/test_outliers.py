@@ -8,9 +8,9 @@ import torch
 
 from redpoll.model.architectures import build_program
 from redpoll.model.backends import create_backend
-from redpoll.model.checkpoint import Checkpoint
+from redpoll.model.checkpoint.reader import Checkpoint
 from redpoll.model.options import BackendOptions
-from redpoll.model.program import Store
+from redpoll.model.program.builder import Store
 from redpoll.server.engine.engine import Engine
 from support.engines import TUNED, load, prompt_logprobs
 from support.models import oracle, oracle_logprobs, random_tokens, tiny

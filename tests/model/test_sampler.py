@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from redpoll.model.noise import NOISE_RANGE, noise_bits
+from redpoll.model.backends.noise import NOISE_RANGE, noise_bits
 from redpoll.server.engine.protocol import Request, Sampling
 from support.engines import BACKENDS, TUNED, load, run, tokens_of
 from support.models import VOCAB, oracle, random_tokens, tiny

@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from redpoll.model.files import find_model
-from redpoll.model.tokenizer import Tokenizer
+from redpoll.model.checkpoint.locate import find_model
+from redpoll.model.tokenizer.tokenizer import Tokenizer
 from redpoll.server.text.detokenizer import Detokenizer
 from support.models import GPT2, SMOL
 

@@ -16,9 +16,9 @@ from redpoll.model.backends.cuda.backend import choose_capacity, choose_dtype
 from redpoll.model.backends.cuda.graphs import bucket_sizes
 from redpoll.model.backends.cuda.launch import Card
 from redpoll.model.backends.cuda.lowering import Lowering
-from redpoll.model.checkpoint import RandomCheckpoint
+from redpoll.model.checkpoint.reader import RandomCheckpoint
 from redpoll.model.options import BackendOptions
-from redpoll.server.bench.engine import shapes
+from redpoll.server.cli.bench.engine import shapes
 
 CARDS = {
     75: Card(75, 64 << 10, 40),

@@ -4,8 +4,8 @@ import numpy as np
 
 from redpoll.model.architectures import build_program
 from redpoll.model.backends import create_backend
-from redpoll.model.checkpoint import Checkpoint
-from redpoll.model.files import find_model
+from redpoll.model.checkpoint.locate import find_model
+from redpoll.model.checkpoint.reader import Checkpoint
 from redpoll.model.options import BackendOptions
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.protocol import Request, Sampling

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from redpoll.model.files import find_model
-from redpoll.model.tokenizer import Tokenizer
+from redpoll.model.checkpoint.locate import find_model
+from redpoll.model.tokenizer.tokenizer import Tokenizer
 from redpoll.server.engine.grammar import GrammarCompiler, find_fault
 from redpoll.server.engine.protocol import Request, Update
 from redpoll.server.text.choice import Choice, joined

@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from redpoll.model.tokenizer import Tokenizer
+from redpoll.model.tokenizer.tokenizer import Tokenizer
 from redpoll.server.api.enforcement import choose_grammars
 from redpoll.server.engine.grammar import GrammarCompiler
 from redpoll.server.text.form import ReplyForm

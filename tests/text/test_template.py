@@ -6,7 +6,7 @@ import time
 import pytest
 from transformers import AutoTokenizer
 
-from redpoll.model.files import find_model
+from redpoll.model.checkpoint.locate import find_model
 from redpoll.server.text.profile import TextProfile
 from redpoll.server.text.template import TemplateRefusal
 from support.models import SMOL

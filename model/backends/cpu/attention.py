@@ -2,25 +2,13 @@
 
 import numpy as np
 
-from redpoll.model.backends.cpu import pages
-from redpoll.model.backends.cpu.functions import exp, lanes_between, multiply_channels, normalize, store_first
-from redpoll.model.backends.cpu.integers import GROUP
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.outliers import KEY, OUTPUT, QUERY, VALUE
-from redpoll.model.backends.cpu.simd import (
-    LANES,
-    TILE_ROWS,
-    Pointer,
-    floats,
-    ints,
-    largest,
-    load,
-    maximum,
-    splat,
-    store,
-    total,
-)
-from redpoll.model.backends.cpu.tables import Record
+from . import pages
+from .functions import exp, lanes_between, multiply_channels, normalize, store_first
+from .integers import GROUP
+from .jit import inlined, kernel
+from .outliers import KEY, OUTPUT, QUERY, VALUE
+from .simd import LANES, TILE_ROWS, Pointer, floats, ints, largest, load, maximum, splat, store, total
+from .tables import Record
 
 
 @inlined
@@ -50,7 +38,7 @@ def rotate_and_store(op: Record, step: Record, cache: Pointer, row: int, head: i
         multiply_channels(key, head_factors(op, step, KEY, head), key, size)
         value = multiply_channels(value, head_factors(op, step, VALUE, head), evened, size)
 
-    block, lane = ints(step.blocks)[ints(step.tables)[row] + position // LANES], position % LANES
+    block, lane = ints(step.block_tables)[ints(step.table_starts)[row] + position // LANES], position % LANES
     page = head_cache(step, cache, op.layer, head) + block * step.block_stride
     pages.put(cache, (step, page, lane, key, value, spare))
 
@@ -82,7 +70,7 @@ def rotate(step: Record, x: Pointer, y: Pointer, position: int, spare: Pointer) 
 @inlined
 def plan_tiles(step: Record) -> None:
     """Cut each sequence's queries, numbered row * group + head, into tiles."""
-    group, starts, tiles, count = step.num_heads // step.num_kv_heads, ints(step.starts), ints(step.tiles), 0
+    group, starts, tiles, count = step.num_heads // step.num_kv_heads, ints(step.sequence_starts), ints(step.tiles), 0
     for sequence in range(step.num_sequences):
         for query in range(starts[sequence] * group, starts[sequence + 1] * group, TILE_ROWS):
             tiles[count] = query
@@ -104,7 +92,7 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
     start = ints(step.tiles)[tile]
     count = ints(step.tiles)[tile + 1] - start
     first, last = key_range(op, step, start // group)[0], key_range(op, step, (start + count - 1) // group)[1]
-    table, final = ints(step.tables)[start // group], (last - 1) // LANES
+    table, final = ints(step.table_starts)[start // group], (last - 1) // LANES
     own_pages, spacing = head_cache(step, cache, op.layer, head), step.block_stride
 
     query_stride = -(-size // LANES) * LANES
@@ -121,7 +109,7 @@ def attend(op: Record, step: Record, cache: Pointer, tile: int, head: int, scrat
         pages.prepare_query(cache, (x, queries + index * query_stride, size, query_stride))
     for index in range(first // LANES, final + 1):
         page, ahead = (
-            own_pages + ints(step.blocks)[table + index] * spacing,
+            own_pages + ints(step.block_tables)[table + index] * spacing,
             own_pages + pages.block_ahead(step, table + index) * spacing,
         )
         pages.score(cache, (count, (step, queries, query_stride, page, scores + index * LANES, stride, ahead)))

@@ -8,22 +8,31 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from redpoll.model.backends.cpu.integers import ACTIVATION_NORM, FEW_ROWS, GROUP
-from redpoll.model.backends.cpu.lowering import Lowering, stride_of
-from redpoll.model.backends.cpu.memory import allocate
-from redpoll.model.backends.cpu.pages import page_layout
-from redpoll.model.backends.cpu.simd import LANES, SUPPORTED, TILE_ROWS, Pointer
-from redpoll.model.backends.cpu.step import work
-from redpoll.model.backends.cpu.tables import EDIT, STEP
-from redpoll.model.backends.cpu.threads import Team
-from redpoll.model.backends.cpu.tiles import STRIP
-from redpoll.model.backends.resources import available_cores, free_memory, plan_capacity
-from redpoll.model.batch import MAX_TOP_LOGPROBS, Batch, Result
-from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendOptions
-from redpoll.model.program import Program
+from ...batch import MAX_TOP_LOGPROBS, Batch, Result
+from ...errors import StartupError
+from ...options import BackendOptions
+from ...program.builder import Program
+from ..resources import available_cores, free_memory, plan_capacity
+from .integers import ACTIVATION_NORM, FEW_ROWS, GROUP
+from .lowering import Lowering, stride_of
+from .memory import allocate
+from .pages import page_layout
+from .simd import LANES, SUPPORTED, TILE_ROWS, Pointer
+from .step import work
+from .tables import EDIT, STEP
+from .threads import Team
+from .tiles import STRIP
 
-BATCH_ARRAYS = ["tokens", "positions", "tables", "blocks", "starts", "sample_rows", "sampling", "targets"]
+BATCH_ARRAYS = [
+    "tokens",
+    "positions",
+    "table_starts",
+    "block_tables",
+    "sequence_starts",
+    "sample_rows",
+    "sampling",
+    "targets",
+]
 
 
 def pointer_to(tensor: torch.Tensor) -> Pointer:
@@ -118,8 +127,12 @@ class CpuBackend:
             for blocks in self.paged:
                 blocks[target] = blocks[source]
         step, count = self.step, len(batch.sample_rows)
-        step["num_rows"], step["num_sequences"], step["num_samples"] = len(batch.tokens), len(batch.starts) - 1, count
-        step["num_blocks"] = len(batch.blocks)
+        step["num_rows"], step["num_sequences"], step["num_samples"] = (
+            len(batch.tokens),
+            len(batch.sequence_starts) - 1,
+            count,
+        )
+        step["num_blocks"] = len(batch.block_tables)
         step["low_bytes"], step["low_pace"] = self.rough_bytes if batch.is_rough else self.real_bytes
         split = self.lowering.num_encoder_ops
         step["first_op"], step["last_op"] = (0, split) if batch.encodes else (split, len(self.lowering.table))
@@ -140,5 +153,5 @@ class CpuBackend:
     def _map_next_blocks(self, batch: Batch) -> None:
         """New blocks are given out in order, and a step's worth of them is kept ready."""
         cache, capacity = self.paged[0], self.capacity
-        count = min(int(batch.blocks.max()) + 2 + capacity.max_rows // LANES, capacity.num_blocks)
+        count = min(int(batch.block_tables.max()) + 2 + capacity.max_rows // LANES, capacity.num_blocks)
         self.team.expect_writes(self.cache.data_ptr() + count * cache.strides[0])

@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-from redpoll.model.backends.cpu.functions import copy
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.sampling import rank_top
-from redpoll.model.backends.cpu.simd import LANES, floats, fma, ints, load, store
-from redpoll.model.backends.cpu.tables import Record
+from .functions import copy
+from .jit import inlined, kernel
+from .sampling import rank_top
+from .simd import LANES, floats, fma, ints, load, store
+from .tables import Record
 
 
 @kernel

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import (
+from ...program.builder import Activation
+from .jit import inlined, kernel
+from .simd import (
     LANES,
     LINE,
     Pointer,
@@ -22,7 +23,6 @@ from redpoll.model.backends.cpu.simd import (
     total,
     where,
 )
-from redpoll.model.program import Activation
 
 # Adding this rounds a float to an integer, and leaves that plus the exponent's bias in its lowest bits.
 ROUNDER = 1.5 * 2**23 + 127

@@ -11,9 +11,10 @@ the same offsets in a second plane. int8 weights have no such plane, and a rough
 import numpy as np
 import torch
 
-from redpoll.model.backends.cpu.functions import first_lanes, multiply_channels, normalize
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import (
+from ...program.int8 import GROUP, in_groups, quantize
+from .functions import first_lanes, multiply_channels, normalize
+from .jit import inlined, kernel
+from .simd import (
     LANES,
     Pointer,
     accumulate_pairs,
@@ -34,9 +35,8 @@ from redpoll.model.backends.cpu.simd import (
     total,
     zeros,
 )
-from redpoll.model.backends.cpu.tables import Record
-from redpoll.model.backends.cpu.tiles import STRIP, Rows, for_any_rows
-from redpoll.model.quantize import GROUP, in_groups, quantize
+from .tables import Record
+from .tiles import STRIP, Rows, for_any_rows
 
 PAIRS = GROUP // 2
 STORED_GROUP = GROUP + 2  # steps of LANES bytes

@@ -66,8 +66,9 @@ class EntryPoint:
 
 def cache_folder() -> Path:
     """numba notices edits to a function's own file only, so the folder is named after all that it may call."""
-    here = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.parents[1].glob("*.py")]))
+    model = Path(__file__).parents[2]
+    patterns = ["*.py", "program/*.py", "backends/*.py", "backends/cpu/*.py"]
+    sources = b"".join(path.read_bytes() for pattern in patterns for path in sorted(model.glob(pattern)))
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return root / "redpoll" / f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}"
 

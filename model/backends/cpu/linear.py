@@ -9,24 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from redpoll.model.backends.cpu import integers, tiles
-from redpoll.model.backends.cpu.functions import activate, first_lanes, multiply_channels
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import (
-    LANES,
-    LINE,
-    TILE_ROWS,
-    Pointer,
-    by_precision,
-    floats,
-    ints,
-    load,
-    prefetch,
-    prefetch_to_write,
-    store,
-)
-from redpoll.model.backends.cpu.tables import Record
-from redpoll.model.backends.cpu.tiles import STRIP
+from . import integers, tiles
+from .functions import activate, first_lanes, multiply_channels
+from .jit import inlined, kernel
+from .simd import LANES, LINE, TILE_ROWS, Pointer, by_precision, floats, ints, load, prefetch, prefetch_to_write, store
+from .tables import Record
+from .tiles import STRIP
 
 BLOCK_FLOATS = 96 * 1024  # a block of rows this large stays in the second-level cache beside a strip
 
@@ -126,7 +114,7 @@ def finish(op: Record, sums: Pointer, first_row: int, rows: int, strip: int) -> 
 def embed(op: Record, step: Record, weights: Pointer, row: int) -> None:
     """Look up a row's token, which is a column of the packed weights, and note it in the cache."""
     token, position = ints(step.tokens)[row], ints(step.positions)[row]
-    block = ints(step.blocks)[ints(step.tables)[row] + position // LANES]
+    block = ints(step.block_tables)[ints(step.table_starts)[row] + position // LANES]
     ints(step.history)[block * LANES + position % LANES] = token
     y = floats(op.y) + row * op.y_stride
     read_column(weights, (step, weights, op.weight + token // LANES * LANES * op.depth, token % LANES, op.width, y))

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from redpoll.model.backends.cpu.integers import GROUP, RECORD, stored_depth
-from redpoll.model.backends.cpu.linear import count_strips, in_strips, pack
-from redpoll.model.backends.cpu.memory import allocate
-from redpoll.model.backends.cpu.outliers import attention_factors, column_factors
-from redpoll.model.backends.cpu.simd import LANES
-from redpoll.model.backends.cpu.tables import OP, Kind
-from redpoll.model.backends.cpu.tiles import STRIP
-from redpoll.model.backends.progress import with_progress
-from redpoll.model.batch import Capacity
-from redpoll.model.checkpoint import Weight
-from redpoll.model.program import Attend, Embed, Experts, Linear, Norm, Normalize, Op, Pool, Program, Store, Value
+from ...batch import Capacity
+from ...checkpoint.reader import Weight
+from ...program.builder import Attend, Embed, Experts, Linear, Norm, Normalize, Op, Pool, Program, Store, Value
+from ..progress import with_progress
+from .integers import GROUP, RECORD, stored_depth
+from .linear import count_strips, in_strips, pack
+from .memory import allocate
+from .outliers import attention_factors, column_factors
+from .simd import LANES
+from .tables import OP, Kind
+from .tiles import STRIP
 
 SAMPLED_EXPERTS = 4  # a layer's experts share their input, and so its factors, which these few decide
 

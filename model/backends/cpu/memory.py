@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from redpoll.model.errors import StartupError
+from ...errors import StartupError
 
 HUGE_PAGE = 2 << 20
 

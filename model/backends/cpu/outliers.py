@@ -7,7 +7,7 @@ channel by a factor on one side of a product, and dividing it on the other, leav
 import torch
 from torch import Tensor
 
-from redpoll.model.program import Attend, Linear, Norm, Normalize, Op, Program, Store, Value
+from ...program.builder import Attend, Linear, Norm, Normalize, Op, Program, Store, Value
 
 TOLERANCE = 4  # a channel within this factor of the usual size is left alone
 LARGEST_FACTOR = 2.0**24

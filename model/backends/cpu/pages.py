@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from redpoll.model.backends.cpu import tiles
-from redpoll.model.backends.cpu.functions import copy, first_lanes, lanes_between, prefetch_vector
-from redpoll.model.backends.cpu.integers import ACTIVATION_NORM, GROUP, PAIRS, RECORD, quantize_group
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import (
+from . import tiles
+from .functions import copy, first_lanes, lanes_between, prefetch_vector
+from .integers import ACTIVATION_NORM, GROUP, PAIRS, RECORD, quantize_group
+from .jit import inlined, kernel
+from .simd import (
     LANES,
     TILE_ROWS,
     Pointer,
@@ -33,8 +33,8 @@ from redpoll.model.backends.cpu.simd import (
     total,
     zeros,
 )
-from redpoll.model.backends.cpu.tables import Record
-from redpoll.model.backends.cpu.tiles import Rows, for_any_rows
+from .tables import Record
+from .tiles import Rows, for_any_rows
 
 VALUE_PEAK = 8191  # so that a group of tokens' values has a norm under 2**16
 
@@ -53,7 +53,7 @@ def page_layout(head_size: int, in_integers: bool) -> dict[str, int]:
 @inlined
 def block_ahead(step: Record, index: int) -> int:
     """The block to prefetch. Past a sequence's last come those of the next, which is likely to be the next task."""
-    return ints(step.blocks)[min(index + 2, step.num_blocks - 1)]
+    return ints(step.block_tables)[min(index + 2, step.num_blocks - 1)]
 
 
 @inlined
@@ -131,7 +131,9 @@ def quantize_shares(
     for group in range(first // GROUP, (last - 1) // GROUP + 1):
         for at in range(group * GROUP, (group + 1) * GROUP, LANES):
             is_seen = first - LANES < at < last
-            page = floats(pages) + ints(step.blocks)[table + (at if is_seen else first) // LANES] * step.block_stride
+            page = (
+                floats(pages) + ints(step.block_tables)[table + (at if is_seen else first) // LANES] * step.block_stride
+            )
             scales = lanes_between(load(page + (step.scales_at + LANES)), first - at, last - at, 0.0)
             for row in range(rows):
                 store(x + (row * stride + at), load(x + (row * stride + at)) * scales if is_seen else scales)
@@ -158,7 +160,7 @@ def mix_floats(
     final, panels = (last - 1) // LANES, pages + (step.values_at + at * LANES)
     sums = zeros(rows)
     for index in range(first // LANES, final + 1):
-        panel, start = panels + ints(step.blocks)[table + index] * step.block_stride, index * LANES
+        panel, start = panels + ints(step.block_tables)[table + index] * step.block_stride, index * LANES
         ahead = panels + block_ahead(step, table + index) * step.block_stride
         for k in range(max(first - start, 0), min(last - start, LANES)):
             prefetch_vector(ahead + k * LANES)
@@ -186,7 +188,7 @@ def mix_integers(
         sums, records = zeros(rows), x + group * TILE_ROWS * RECORD
         for index in range(max(group * GROUP, first) // LANES, min((group + 1) * GROUP // LANES, final + 1)):
             panel, shares = (
-                panels + ints(step.blocks)[table + index] * step.block_stride,
+                panels + ints(step.block_tables)[table + index] * step.block_stride,
                 records + index * LANES % GROUP // 2,
             )
             ahead = panels + block_ahead(step, table + index) * step.block_stride

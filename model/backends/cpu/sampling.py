@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 
-from redpoll.model.backends.cpu.functions import copy, exp
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import (
+from ...batch import MAX_TOP_LOGPROBS, SAMPLING
+from ..noise import NOISE_RANGE, noise_bits
+from .functions import copy, exp
+from .jit import inlined, kernel
+from .simd import (
     LANES,
     Pointer,
     bits_of_lanes,
@@ -23,9 +25,7 @@ from redpoll.model.backends.cpu.simd import (
     total,
     where,
 )
-from redpoll.model.backends.cpu.tables import EDIT, Record
-from redpoll.model.batch import MAX_TOP_LOGPROBS, SAMPLING
-from redpoll.model.noise import NOISE_RANGE, noise_bits
+from .tables import EDIT, Record
 
 noise = inlined(noise_bits)
 settings_at, edit_at = record_reader(SAMPLING), record_reader(EDIT)
@@ -85,7 +85,7 @@ def adjust(step: Record, settings: Record, index: int, logits: Pointer, y: Point
     copy(logits, y, size)
     if penalized:
         row = ints(step.sample_rows)[index]
-        blocks, length = ints(step.blocks) + ints(step.tables)[row], ints(step.positions)[row] + 1
+        blocks, length = ints(step.block_tables) + ints(step.table_starts)[row], ints(step.positions)[row] + 1
         for position in range(length):
             counts[token_at(step, blocks, position)] = 0
         for position in range(settings.num_prompt, length):

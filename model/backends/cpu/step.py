@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from redpoll.model.backends.cpu import threads
-from redpoll.model.backends.cpu.attention import attend, plan_tiles, rotate_and_store
-from redpoll.model.backends.cpu.experts import combine, dispatch, route
-from redpoll.model.backends.cpu.functions import average, copy, normalize
-from redpoll.model.backends.cpu.integers import FEW_ROWS, RECORD, quantize_row
-from redpoll.model.backends.cpu.jit import EntryPoint, inlined, merged
-from redpoll.model.backends.cpu.linear import count_blocks, count_strips, embed, linear
-from redpoll.model.backends.cpu.sampling import sample
-from redpoll.model.backends.cpu.simd import Pointer, floats, ints, longs
-from redpoll.model.backends.cpu.tables import Kind, Record
-from redpoll.model.backends.cpu.tiles import STRIP
+from . import threads
+from .attention import attend, plan_tiles, rotate_and_store
+from .experts import combine, dispatch, route
+from .functions import average, copy, normalize
+from .integers import FEW_ROWS, RECORD, quantize_row
+from .jit import EntryPoint, inlined, merged
+from .linear import count_blocks, count_strips, embed, linear
+from .sampling import sample
+from .simd import Pointer, floats, ints, longs
+from .tables import Kind, Record
+from .tiles import STRIP
 
 
 @EntryPoint

@@ -46,7 +46,8 @@ STEP = _record(
     " sampled logprobs top_tokens top_logprobs edits tiles num_tiles"
     " plane_size low_bytes low_pace activation_norm"
     " first_op last_op input_lengths"
-    " num_rows num_sequences num_samples num_blocks tokens positions tables blocks starts sample_rows sampling targets"
+    " num_rows num_sequences num_samples num_blocks"
+    " tokens positions table_starts block_tables sequence_starts sample_rows sampling targets"
 )
 
 # A sample's bias and mask.

@@ -12,8 +12,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from redpoll.model.backends.cpu.jit import inlined
-from redpoll.model.backends.cpu.simd import Pointer, atomic_add, atomic_load, compare_and_swap, longs, pause, yield_core
+from .jit import inlined
+from .simd import Pointer, atomic_add, atomic_load, compare_and_swap, longs, pause, yield_core
 
 # Offsets into the shared counters, each on cache lines of its own.
 SPACING = 16

@@ -6,8 +6,8 @@ the tile's shape, so a row's bits do not depend on the rows beside it.
 
 from typing import Any
 
-from redpoll.model.backends.cpu.jit import inlined, kernel
-from redpoll.model.backends.cpu.simd import LANES, TILE_ROWS, Pointer, accumulate, load, prefetch, store_tile, zeros
+from .jit import inlined, kernel
+from .simd import LANES, TILE_ROWS, Pointer, accumulate, load, prefetch, store_tile, zeros
 
 STRIP = 2 * LANES  # weights are packed two panels at a time
 Rows = tuple[bool, ...]  # only its length counts, which is known when a kernel is compiled

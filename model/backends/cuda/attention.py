@@ -6,8 +6,8 @@ A row whose position is negative only pads a bucket, and touches nothing.
 import triton
 import triton.language as tl
 
-from redpoll.model.backends.cuda.launch import Tensor
-from redpoll.model.backends.cuda.linear import load_weights
+from .launch import Tensor
+from .linear import load_weights
 
 BLOCK_SIZE = tl.constexpr(16)
 KEYS = tl.constexpr(64)  # attended to at a time

@@ -8,15 +8,15 @@ from collections.abc import Callable
 import torch
 import triton
 
-from redpoll.model.backends.cuda.graphs import Courier, bucket_sizes, capture
-from redpoll.model.backends.cuda.launch import Card
-from redpoll.model.backends.cuda.lowering import BLOCK_SIZE, Lowering
-from redpoll.model.backends.cuda.selfcheck import SelfCheck
-from redpoll.model.backends.resources import free_memory, has_gpu, plan_capacity
-from redpoll.model.batch import Batch, Capacity, Result
-from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendOptions
-from redpoll.model.program import Experts, Program
+from ...batch import Batch, Capacity, Result
+from ...errors import StartupError
+from ...options import BackendOptions
+from ...program.builder import Experts, Program
+from ..resources import free_memory, has_gpu, plan_capacity
+from .graphs import Courier, bucket_sizes, capture
+from .launch import Card
+from .lowering import BLOCK_SIZE, Lowering
+from .selfcheck import SelfCheck
 
 
 class CudaBackend:

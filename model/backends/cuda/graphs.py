@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from redpoll.model.backends.cuda.launch import Launch
-from redpoll.model.backends.cuda.lowering import Lowering
-from redpoll.model.backends.cuda.staging import Stage
-from redpoll.model.batch import Batch, Result
+from ...batch import Batch, Result
+from .launch import Launch
+from .lowering import Lowering
+from .staging import Stage
 
 
 def bucket_sizes(max_rows: int) -> list[int]:

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from redpoll.model import quantize
-from redpoll.model.backends.cuda.launch import Card, Tensor
-from redpoll.model.program import Activation
+from ...program import int8 as quantize
+from ...program.builder import Activation
+from .launch import Card, Tensor
 
 NONE, RELU, SILU, GELU, GELU_TANH, TANH = (tl.constexpr(each.value) for each in Activation)
 GROUP = tl.constexpr(quantize.GROUP)

@@ -7,14 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from redpoll.model.backends.cuda import attention, linear, sampling
-from redpoll.model.backends.cuda import rows as by_row
-from redpoll.model.backends.cuda.launch import Card, Launch
-from redpoll.model.backends.cuda.staging import RESULT, SAMPLE, Layout
-from redpoll.model.backends.progress import with_progress
-from redpoll.model.batch import Capacity
-from redpoll.model.checkpoint import Weight
-from redpoll.model.program import (
+from ...batch import Capacity
+from ...checkpoint.reader import Weight
+from ...program.builder import (
     Activation,
     Attend,
     Embed,
@@ -28,7 +23,12 @@ from redpoll.model.program import (
     Store,
     Value,
 )
-from redpoll.model.quantize import GROUP, quantize
+from ...program.int8 import GROUP, quantize
+from ..progress import with_progress
+from . import attention, linear, sampling
+from . import rows as by_row
+from .launch import Card, Launch
+from .staging import RESULT, SAMPLE, Layout
 
 BLOCK_SIZE, STRANDS = attention.BLOCK_SIZE.value, attention.STRANDS.value
 MOST_SPLIT_ROWS = 16  # more rows than this fill a card without splitting their keys

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from redpoll.model.backends.cuda.launch import Tensor
+from .launch import Tensor
 
 
 @triton.jit

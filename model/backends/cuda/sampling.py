@@ -5,10 +5,10 @@ import types
 import triton
 import triton.language as tl
 
-from redpoll.model.backends.cuda.attention import BLOCK_SIZE, block_of
-from redpoll.model.backends.cuda.launch import Tensor
-from redpoll.model.backends.cuda.staging import RESULT, SAMPLE
-from redpoll.model.noise import NOISE_RANGE, noise_bits
+from ..noise import NOISE_RANGE, noise_bits
+from .attention import BLOCK_SIZE, block_of
+from .launch import Tensor
+from .staging import RESULT, SAMPLE
 
 # Triton's interpreter wants `tl` among a function's globals.
 Any = Tensor

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from redpoll.model.backends.reference import ReferenceBackend
-from redpoll.model.batch import Batch, Capacity, Result, lone_batch
-from redpoll.model.errors import StartupError
-from redpoll.model.options import BackendOptions, Quantization
-from redpoll.model.program import Program
+from ...batch import Batch, Capacity, Result, lone_batch
+from ...errors import StartupError
+from ...options import BackendOptions, Quantization
+from ...program.builder import Program
+from ..reference.backend import ReferenceBackend
 
 LENGTH = 150  # spans several strands of keys
 SCORED = 16

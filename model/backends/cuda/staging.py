@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from redpoll.model.batch import MAX_BIASES, MAX_TOP_LOGPROBS, SAMPLING, Batch, Capacity, Result
+from ...batch import MAX_BIASES, MAX_TOP_LOGPROBS, SAMPLING, Batch, Capacity, Result
 
 # `biases` and `mask` are offsets from the first block; 0 means no mask. A negative row pads the bucket.
 SAMPLE = np.dtype([(name, "i4") for name in ("row", "target", "num_biases", "biases", "mask")] + SAMPLING.descr)
@@ -50,12 +50,16 @@ class Stage:
 
     def write(self, batch: Batch, bucket: int) -> int:
         """Pad the batch to `bucket` rows, and return how many words must go to the card."""
-        rows, count, used = len(batch.tokens), len(batch.sample_rows), len(batch.blocks)
-        self.tokens[:rows], self.positions[:rows], self.tables[:rows] = batch.tokens, batch.positions, batch.tables
+        rows, count, used = len(batch.tokens), len(batch.sample_rows), len(batch.block_tables)
+        self.tokens[:rows], self.positions[:rows], self.tables[:rows] = (
+            batch.tokens,
+            batch.positions,
+            batch.table_starts,
+        )
         self.positions[rows:bucket] = -1
         if batch.input_lengths is not None:
             self.input_lengths[:rows] = batch.input_lengths
-        self.sample_rows[:count], self.blocks[:used] = batch.sample_rows, batch.blocks
+        self.sample_rows[:count], self.blocks[:used] = batch.sample_rows, batch.block_tables
         samples = self.samples
         samples[:count, 0], samples[:count, 1], samples[:count, 2:5] = batch.sample_rows, batch.targets, 0
         samples[:count, 5:] = batch.sampling.view(np.int32).reshape(count, SAMPLING.itemsize // 4)

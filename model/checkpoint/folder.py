@@ -1,0 +1,82 @@
+"""The files in a model's folder, and how the JSON ones are read."""
+
+import json
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import StartupError
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MORE_TEMPLATES = "additional_chat_templates"
+TOKENIZER_FILES = {
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    MORE_TEMPLATES,
+}
+
+
+@dataclass(frozen=True)
+class AdaptedFolder:
+    """An adapter's folder, laid over its base model's."""
+
+    adapter: Path
+    base: Path
+
+    def __truediv__(self, name: str) -> Path:
+        if name in TOKENIZER_FILES and has_tokenizer(self.adapter):  # two tokenizers' files must not mix
+            return self.adapter / name
+        is_own = name != "config.json" and (self.adapter / name).exists()
+        return (self.adapter if is_own else self.base) / name
+
+    def __str__(self) -> str:
+        return str(self.adapter)
+
+
+Folder = Path | AdaptedFolder
+
+
+def has_tokenizer(folder: Folder) -> bool:
+    return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
+
+
+def weight_names(folder: Folder, on_hub: Container[str] = ()) -> list[str]:
+    """The files that hold the weights, whether or not they are there."""
+    name = read_json(folder / "config.json").get("transformers_weights")
+    name = str(name or (WEIGHTS if WEIGHTS in on_hub or (folder / WEIGHTS).exists() else WEIGHTS_INDEX))
+    names = [name]
+    if name.endswith(".json"):
+        names = sorted(set(read_json(folder / name).get("weight_map", {}).values())) or [WEIGHTS]
+    if any(Path(each).name != each for each in names):
+        raise StartupError(f"{folder} names a file of weights outside its folder")
+    return names
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Return the object in a JSON file, or an empty one if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return kind()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, kind):
+        raise StartupError(f"{path} does not hold a JSON {kind.__name__}")
+    return content

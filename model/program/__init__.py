@@ -1,0 +1,1 @@
+"""A model as a list of ops. Architectures write one; back ends run it."""

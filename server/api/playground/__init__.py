@@ -1,0 +1,1 @@
+"""The page at /, and the route that serves its files."""

@@ -1,0 +1,1 @@
+"""The `redpoll` command: serve, chat and bench."""

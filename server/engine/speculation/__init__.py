@@ -1,0 +1,1 @@
+"""Guess tokens cheaply, and check them in a step's spare rows."""

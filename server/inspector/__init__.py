@@ -1,0 +1,1 @@
+"""The process behind /v1/inspect."""

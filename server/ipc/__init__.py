@@ -1,0 +1,1 @@
+"""How the HTTP process talks to the processes that it starts."""
