@@ -8,7 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from .errors import ErrorBody, install_error_handlers
 from .middleware.access import Access, AccessMiddleware
 from .middleware.admission import AdmissionMiddleware
-from .middleware.call import CallMiddleware
+from .middleware.request_log import CallMiddleware
 from .playground import routes as page
 from .routes import chat, completions, inspect, metrics, models, tokens
 from .routes import embeddings as encoding

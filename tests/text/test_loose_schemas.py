@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from redpoll.model.tokenizer.tokenizer import Tokenizer
-from redpoll.server.api.enforcement import choose_grammars
+from redpoll.server.api.generating.grammars import choose_grammars
 from redpoll.server.engine.grammar import GrammarCompiler
 from redpoll.server.text.form import ReplyForm
 from support.families import byte_level, chat_model

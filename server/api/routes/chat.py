@@ -10,14 +10,23 @@ from pydantic import Field
 from ....model.batch import MAX_TOP_LOGPROBS
 from ...text.choice import Delta
 from ...text.parser import Piece
-from ..body import JsonRoute
-from ..conversation import Content, Conversation, Effort, Function, Invocation, OutputFormat, ToolMode, text_of
-from ..envelope import new_id, reply
 from ..errors import ApiError
-from ..generation import Generation
+from ..generating.choice_reply import new_id, reply
+from ..generating.conversation import (
+    Content,
+    Conversation,
+    Effort,
+    Function,
+    Invocation,
+    OutputFormat,
+    ToolMode,
+    text_of,
+)
+from ..generating.generation import Generation
 from ..limits import MAX_MESSAGES, MAX_TOOLS
-from ..middleware.call import call_of
-from ..schemas import ChoiceFields, FreeForm, Json, Schema
+from ..middleware.request_log import call_of
+from ..request.body import JsonRoute
+from ..request.fields import ChoiceFields, FreeForm, Json, Schema
 from ..served import find_served
 
 router = APIRouter(route_class=JsonRoute)

@@ -11,14 +11,14 @@ from ....model.batch import MAX_TOP_LOGPROBS
 from ...engine.protocol import Score
 from ...text.choice import Delta, Scored
 from ...text.detokenizer import Detokenizer, token_name
-from ..body import JsonRoute
-from ..envelope import reply
 from ..errors import ApiError
-from ..generation import Generation, Job
-from ..json_writer import LazyList
+from ..generating.choice_reply import reply
+from ..generating.generation import Generation, Job
 from ..limits import MAX_CHOICES
-from ..middleware.call import call_of
-from ..schemas import ChoiceFields, Json, TokenIds
+from ..middleware.request_log import call_of
+from ..reply.json_writer import LazyList
+from ..request.body import JsonRoute
+from ..request.fields import ChoiceFields, Json, TokenIds
 from ..served import find_served
 
 router = APIRouter(route_class=JsonRoute)

@@ -10,17 +10,17 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from ...engine import protocol
-from .. import foreign_fields
-from ..body import JsonRoute
-from ..envelope import new_id
 from ..errors import ApiError
-from ..generation import failure
-from ..json_writer import LazyList
+from ..generating.choice_reply import new_id
+from ..generating.generation import failure
 from ..limits import MAX_INPUTS
-from ..middleware.call import Call, call_of
-from ..schemas import Json, Schema, TokenIds
+from ..middleware.request_log import Call, call_of
+from ..reply.json_writer import LazyList
+from ..reply.transport import WholeReply
+from ..request import foreign_fields
+from ..request.body import JsonRoute
+from ..request.fields import Json, Schema, TokenIds
 from ..served import ServedModel, find_served
-from ..transport import WholeReply
 from . import metrics
 
 router = APIRouter(route_class=JsonRoute)

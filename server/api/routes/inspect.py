@@ -10,12 +10,12 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from ...text.detokenizer import token_name
-from ..body import JsonRoute
 from ..errors import ApiError, busy
 from ..limits import MAX_INSPECTED, MAX_INSPECTIONS
-from ..schemas import Json, Schema
+from ..reply.transport import WholeReply
+from ..request.body import JsonRoute
+from ..request.fields import Json, Schema
 from ..served import find_served
-from ..transport import WholeReply
 
 router = APIRouter(route_class=JsonRoute)
 IDLE_SECONDS = 120

@@ -5,11 +5,11 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from ..body import JsonRoute
 from ..limits import MAX_TOKENIZED
-from ..schemas import Json, Schema, TokenIds
+from ..reply.transport import WholeReply
+from ..request.body import JsonRoute
+from ..request.fields import Json, Schema, TokenIds
 from ..served import find_served
-from ..transport import WholeReply
 
 router = APIRouter(route_class=JsonRoute)
 

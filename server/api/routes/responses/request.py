@@ -6,10 +6,19 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from .....model.batch import MAX_TOP_LOGPROBS
-from ...conversation import Content, Conversation, Effort, Function, Invocation, OutputFormat, ToolMode, text_of
 from ...errors import ApiError
+from ...generating.conversation import (
+    Content,
+    Conversation,
+    Effort,
+    Function,
+    Invocation,
+    OutputFormat,
+    ToolMode,
+    text_of,
+)
 from ...limits import MAX_MESSAGES, MAX_TOOLS
-from ...schemas import FreeForm, Json, SamplingFields, Schema
+from ...request.fields import FreeForm, Json, SamplingFields, Schema
 
 
 class MessageItem(Schema):

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request, Response
 from pydantic_core import from_json, to_json
 
 from ....text.choice import Delta
-from ...body import JsonRoute
 from ...errors import ApiError
-from ...json_writer import json_pieces
-from ...middleware.call import call_of
-from ...schemas import Json
+from ...middleware.request_log import call_of
+from ...reply.json_writer import json_pieces
+from ...reply.transport import Events, StreamedReply, WholeReply
+from ...request.body import JsonRoute
+from ...request.fields import Json
 from ...served import ServedModel, find_served
-from ...transport import Events, StreamedReply, WholeReply
 from .request import Item, ItemReference, ResponsesRequest, read_item, to_messages
 from .store import ResponseStore, Stored
 from .writer import ResponseWriter, response_id_of

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from ....text.choice import Delta, Scored
-from ...envelope import new_id
 from ...errors import ApiError
-from ...generation import Generation
-from ...json_writer import json_pieces
-from ...schemas import Json
+from ...generating.choice_reply import new_id
+from ...generating.generation import Generation
+from ...reply.json_writer import json_pieces
+from ...request.fields import Json
 from .request import ResponsesRequest
 
 # For each kind of piece: its item's type, the prefix of that item's id, and the name of its text events.

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.datastructures import Headers
 
-from .errors import ApiError, from_validation
-from .limits import MAX_JSON_CONTAINERS, MAX_JSON_STRINGS, MAX_JSON_VALUES
-from .middleware.call import call_of
+from ..errors import ApiError, from_validation
+from ..limits import MAX_JSON_CONTAINERS, MAX_JSON_STRINGS, MAX_JSON_VALUES
+from ..middleware.request_log import call_of
 
 SMALL_BODY = 32 << 10  # bytes that take less time than the hop to a thread
 SLICE = 256 << 10

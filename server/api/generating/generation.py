@@ -7,17 +7,17 @@ from collections.abc import AsyncGenerator, Container, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from ..engine.protocol import Request, Sampling, Score, Update
-from ..text.choice import Choice, Delta, Scored
-from ..text.detokenizer import token_name
-from ..text.form import ReplyForm
-from ..text.generation_config import SAMPLING_DEFAULTS
-from .errors import ApiError
-from .json_writer import LazyList
-from .middleware.call import Call
-from .routes import metrics
-from .schemas import Json, SamplingFields
-from .served import ServedModel
+from ...engine.protocol import Request, Sampling, Score, Update
+from ...text.choice import Choice, Delta, Scored
+from ...text.detokenizer import token_name
+from ...text.form import ReplyForm
+from ...text.generation_config import SAMPLING_DEFAULTS
+from ..errors import ApiError
+from ..middleware.request_log import Call
+from ..reply.json_writer import LazyList
+from ..request.fields import Json, SamplingFields
+from ..routes import metrics
+from ..served import ServedModel
 
 # How a choice can end badly: the status and message.
 FAILURES = {

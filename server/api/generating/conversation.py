@@ -7,17 +7,17 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 from pydantic_core import from_json, to_json
 
-from ..text.form import ReplyForm, reasoning_after
-from ..text.json_schema import takes_no_keys, types_of
-from ..text.template import TemplateRefusal
-from .body import check_counts
-from .enforcement import check_sizes, choose_grammars
-from .errors import ApiError
+from ...text.form import ReplyForm, reasoning_after
+from ...text.json_schema import takes_no_keys, types_of
+from ...text.template import TemplateRefusal
+from ..errors import ApiError
+from ..limits import MAX_MESSAGES
+from ..middleware.request_log import Call
+from ..request.body import check_counts
+from ..request.fields import Json, SamplingFields, Schema
+from ..served import ServedModel
 from .generation import Generation, Job
-from .limits import MAX_MESSAGES
-from .middleware.call import Call
-from .schemas import Json, SamplingFields, Schema
-from .served import ServedModel
+from .grammars import check_sizes, choose_grammars
 
 ToolMode = Literal["auto", "none", "required"]
 Effort = Annotated[str, Field(max_length=100)]

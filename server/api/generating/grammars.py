@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from pydantic_core import to_json
 
-from ...model.tokenizer.tokenizer import Tokenizer
-from ..engine.grammar import find_fault
-from ..text.form import ReplyForm
-from ..text.grammar import write_grammar
-from ..text.json_schema import InvalidSchema, measure, missing_characters
-from ..text.loose_schema import Detail
-from .errors import ApiError
-from .limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_SCHEMA_OBJECTS
-from .schemas import Json
+from ....model.tokenizer.tokenizer import Tokenizer
+from ...engine.grammar import find_fault
+from ...text.form import ReplyForm
+from ...text.grammar import write_grammar
+from ...text.json_schema import InvalidSchema, measure, missing_characters
+from ...text.loose_schema import Detail
+from ..errors import ApiError
+from ..limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_SCHEMA_OBJECTS
+from ..request.fields import Json
 
 
 def check_sizes(schemas: list[Json | None], param: str) -> None:

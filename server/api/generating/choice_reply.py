@@ -6,11 +6,11 @@ from contextlib import aclosing
 from itertools import chain
 from typing import Protocol
 
-from ..text.choice import Delta
+from ...text.choice import Delta
+from ..reply.json_writer import LazyList
+from ..reply.transport import Events, Reply, StreamedReply, WholeReply, event
+from ..request.fields import ChoiceFields, Json
 from .generation import Generation
-from .json_writer import LazyList
-from .schemas import ChoiceFields, Json
-from .transport import Events, Reply, StreamedReply, WholeReply, event
 
 
 class ChoiceWriter(Protocol):

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 from pydantic_core import to_json
 
-from ...model.batch import MAX_BIASES
+from ....model.batch import MAX_BIASES
+from ..errors import ApiError
+from ..limits import MAX_CHOICES, MAX_FREE_FORM_BYTES, MAX_STOP_LENGTH, MAX_STOPS
 from . import foreign_fields
-from .errors import ApiError
-from .limits import MAX_CHOICES, MAX_FREE_FORM_BYTES, MAX_STOP_LENGTH, MAX_STOPS
 
 Json = dict[str, Any]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]

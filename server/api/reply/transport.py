@@ -9,7 +9,7 @@ from itertools import chain
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from .errors import ApiError
+from ..errors import ApiError
 from .json_writer import json_pieces
 
 WRITING_SECONDS = 0.005  # between two turns of the event loop

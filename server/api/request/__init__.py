@@ -1,0 +1,1 @@
+"""Reading a request: its JSON body, and the fields that several routes share."""
