@@ -5,6 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
+from ..ipc.inspector_process import InspectorProcess
 from .errors import ErrorBody, install_error_handlers
 from .middleware.access import Access, AccessMiddleware
 from .middleware.admission import AdmissionMiddleware
@@ -28,7 +29,7 @@ def create_app(served: list[ServedModel], access: Access, max_requests: int, cli
     )
     app.state.models = served
     app.state.responses = ResponseStore()
-    app.state.inspector = inspect.Inspector()
+    app.state.inspector = InspectorProcess()
     install_error_handlers(app)
     # A request meets these last to first.
     app.add_middleware(AdmissionMiddleware, max_requests=max_requests, client_timeout=client_timeout)

@@ -20,7 +20,7 @@ from ..api.middleware.access import Access, is_loopback
 from ..api.served import ServedModel
 from ..cluster.deploy import deployed
 from ..engine.grammar import use_deep_stacks
-from ..ipc.engine_process import EngineClient
+from ..ipc.engine_process import EngineProcess
 from ..ipc.link import EngineLink
 from ..logs import configure_logging
 from ..settings import Settings
@@ -48,7 +48,7 @@ def serve(settings: Settings) -> None:
             texts = read_texts([locate(name).folder for name in settings.model], settings.chat_template)
             engine = stack.enter_context(deployed(settings))
         else:
-            engine = client = stack.enter_context(closing(EngineClient(settings.step_timeout)))
+            engine = client = stack.enter_context(closing(EngineProcess(settings.step_timeout)))
             load = settings.load()
             texts = read_texts([source.folder for source in load.sources], settings.chat_template)
             client.load(load)

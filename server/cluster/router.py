@@ -4,36 +4,47 @@ from collections import OrderedDict
 
 from ..engine.protocol import Request
 
-STRIDE = 16  # tokens
+TOKENS_PER_HASH = 16
+# A replica is overloaded if it has more requests than this many times the least loaded one's, plus the margin.
+OVERLOAD_FACTOR = 2
+OVERLOAD_MARGIN = 8
+HASHES_PER_REQUEST = 0.5  # how much of a matching prefix each request in progress cancels out
 
 
-def fingerprints(request: Request) -> list[int]:
-    """Of each longer prefix. A collision costs only a worse choice: the engines compare tokens."""
-    prints = [hash((request.model, request.tenant))]
-    for end in range(STRIDE, len(request.prompt) + 1, STRIDE):
-        prints.append(hash((prints[-1], *request.prompt[end - STRIDE : end])))
-    return prints[1:]
+def prefix_hashes(request: Request) -> list[int]:
+    """One for each longer prefix of the prompt. A collision costs only a worse choice: the engines compare tokens."""
+    hashes = []
+    latest = hash((request.model, request.tenant))
+    for end in range(TOKENS_PER_HASH, len(request.prompt) + 1, TOKENS_PER_HASH):
+        latest = hash((latest, *request.prompt[end - TOKENS_PER_HASH : end]))
+        hashes.append(latest)
+    return hashes
 
 
-class PrefixMemory:
+class RecentPrefixes:
     """The prefixes that one replica was sent lately, about as many as its cache holds."""
 
     def __init__(self, cache_tokens: int) -> None:
-        self.size = cache_tokens // STRIDE
-        self.prints: OrderedDict[int, None] = OrderedDict()
+        self.max_hashes = cache_tokens // TOKENS_PER_HASH
+        self.hashes: OrderedDict[int, None] = OrderedDict()  # the next to be forgotten is first
 
-    def note(self, prints: list[int]) -> None:
-        for each in reversed(prints):
-            self.prints[each] = None
-            self.prints.move_to_end(each)
-        while len(self.prints) > self.size:
-            self.prints.popitem(last=False)
+    def add(self, hashes: list[int]) -> None:
+        for prefix_hash in reversed(hashes):  # a cache too evicts a prompt's end before its start
+            self.hashes[prefix_hash] = None
+            self.hashes.move_to_end(prefix_hash)
+        while len(self.hashes) > self.max_hashes:
+            self.hashes.popitem(last=False)
 
-    def count(self, prints: list[int]) -> int:
-        return next((index for index, each in enumerate(prints) if each not in self.prints), len(prints))
+    def count_matching(self, hashes: list[int]) -> int:
+        """How many of a prompt's first hashes are here."""
+        for index, prefix_hash in enumerate(hashes):
+            if prefix_hash not in self.hashes:
+                return index
+        return len(hashes)
 
 
-def choose(held: list[int], loads: list[int]) -> int:
-    """Among replicas that are not overloaded, each request in progress counts against a little of the prefix."""
-    allowed = [index for index, load in enumerate(loads) if load <= 2 * min(loads) + 8]
-    return max(allowed, key=lambda index: held[index] - loads[index] / 2)
+def choose_replica(matches: list[int], loads: list[int]) -> int:
+    """The best replica's index, given how many of a prompt's hashes each has, and how many requests in progress."""
+    max_load = OVERLOAD_FACTOR * min(loads) + OVERLOAD_MARGIN
+    candidates = [index for index, load in enumerate(loads) if load <= max_load]
+    return max(candidates, key=lambda index: matches[index] - HASHES_PER_REQUEST * loads[index])

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from functools import partial
 
 from ...model.batch import Backend, Result
+from .constraint import Constraint
 from .cost import FEWEST_ROWS, StepCost
 from .plan import Plan
 from .protocol import Finish, PromptReport, Request, Score, Update
 from .scheduler import Scheduler
-from .sequence import Constraint, Sequence
+from .sequence import Sequence
 from .speculation.drafters import Drafter, RoughModel, SmallModel
 from .speculation.speculator import Speculator
 

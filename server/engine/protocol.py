@@ -9,6 +9,8 @@ Finish = Literal["stop", "length", "error", "bad_grammar", "shutdown"]
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a request's tokens are drawn. The defaults leave the model's distribution as it is."""
+
     seed: int = 0
     temperature: float = 1.0
     top_k: int = 0
@@ -25,10 +27,10 @@ class Sampling:
 class Bans:
     """What a model's generation config rules out. A grammar takes its place."""
 
-    sequences: tuple[tuple[int, ...], ...] = ()
-    at_start: tuple[int, ...] = ()
-    forced_first: int | None = None
-    repeated_ngram_size: int = 0
+    sequences: tuple[tuple[int, ...], ...] = ()  # runs of tokens that may never be completed
+    at_start: tuple[int, ...] = ()  # tokens that may not be the first one drawn
+    forced_first: int | None = None  # a token that every reply starts with
+    repeated_ngram_size: int = 0  # no run of this many tokens may come twice; 0 for no such rule
     min_tokens: int = 0
 
 
@@ -40,14 +42,14 @@ class Request:
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
-    model: int = 0  # which of those served
-    num_input: int = 0  # how many of the prompt's tokens an encoder takes
+    model: int = 0  # its index among those served
+    num_input: int = 0  # how many of the prompt's first tokens go to the model's encoder
     group: int | None = None  # shared by the choices of one API request
     tenant: int = 0  # requests share a cache, and guesses, only within one
     choice: int = 0  # varies the noise between choices that share a seed
     end_tokens: frozenset[int] = frozenset()
-    min_tokens: int = 0
-    score_prompt: bool = False
+    min_tokens: int = 0  # before which no end token may come
+    score_prompt: bool = False  # whether the prompt's own logprobs are wanted
     grammar: str | None = None  # in llguidance's dialect of Lark
     fallback_grammar: str | None = None  # allows all that `grammar` does, and takes over if that proves too complex
     bans: Bans | None = None
@@ -55,7 +57,10 @@ class Request:
 
 
 class Score(NamedTuple):
-    """A reply can hold millions of logprobs, which as objects would be slow to send, to collect and to free."""
+    """One token's logprob, and the likeliest tokens in its place.
+
+    It is packed because a reply can hold millions, which as objects would be slow to send, to collect and to free.
+    """
 
     packed: bytes  # float64s: the token's logprob, then the likeliest tokens, then theirs
 
@@ -69,13 +74,18 @@ class Score(NamedTuple):
 
     @property
     def top(self) -> list[tuple[int, float]]:
+        """Each of the likeliest tokens, with its logprob."""
         numbers = array("d", self.packed)[1:]
-        count = len(numbers) // 2
-        return list(zip(map(int, numbers[:count]), numbers[count:], strict=True))
+        num_top = len(numbers) // 2
+        tokens = map(int, numbers[:num_top])
+        logprobs = numbers[num_top:]
+        return list(zip(tokens, logprobs, strict=True))
 
 
 class PromptReport(NamedTuple):
-    num_cached: int
+    """What became of a request's prompt."""
+
+    num_cached: int  # tokens that were found in the cache
     queued_seconds: float
     packed_scores: list[bytes]  # from the second token on, if asked for
     vector: bytes = b""  # float32s, from a model with no decoder
@@ -89,7 +99,7 @@ class Update(NamedTuple):
     """One token of one request. Only a last update can lack a token; the first has the prompt's report."""
 
     id: int
-    token: int | None
-    score: Score | None
-    finish: Finish | None
-    prompt: PromptReport | None
+    token: int | None = None
+    score: Score | None = None
+    finish: Finish | None = None
+    prompt: PromptReport | None = None

@@ -3,30 +3,19 @@
 import hashlib
 import time
 from array import array
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...model.batch import SAMPLING, Bias
-from .bans import BanConstraint, mask_without
+from .bans import BanConstraint
+from .constraint import Constraint, mask_without
 from .protocol import Finish, Request
 
 if TYPE_CHECKING:
     from .blocks import Bookmark
 
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow float32
-
-
-class Constraint(Protocol):
-    """See grammar.py, which the engine does not import because a bare GPU host may lack llguidance."""
-
-    masks: list[np.ndarray]
-    num_taken: int
-    is_complete: bool
-
-    def advance(self, token: int | None) -> list[int]: ...
-
-    def look_ahead(self, draft: list[int]) -> int: ...
 
 
 class Sequence:

@@ -1,127 +1,178 @@
-"""The engine's process. It lives for as long as the socket to the HTTP process is open."""
+"""The engine's process. It takes requests from the HTTP process, steps each model's engine, and reports back."""
 
 import gc
 import logging
-import os
-import signal
-import socket
-import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
 from concurrent.futures import Future
-from contextlib import suppress
 from itertools import chain, zip_longest
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from ...model.errors import StartupError
-from ..ipc.messages import Abort, Channel, Load, Report, Tally
+from ..ipc.child_process import run_as_child
+from ..ipc.framing import Channel
+from ..ipc.messages import Abort, Load, Loaded, Report, Tally
 from ..logs import configure_logging
-from .grammar import Constraint, GrammarCompiler, GrammarError, use_deep_stacks
+from .engine import Engine
+from .grammar import CompiledGrammar, GrammarCompiler, use_deep_stacks
+from .grammar_constraint import GrammarError
 from .loading import load_engines
 from .protocol import Request, Update
 
 # Tokens that come faster than a screen refreshes are sent together, but a first or last one never waits.
 # Each send wakes the HTTP process and its clients, which on a CPU take their time from the kernels.
-SEND_INTERVAL = 0.016
+SEND_INTERVAL_SECONDS = 0.016
+HEARTBEAT_SECONDS = 1  # between Reports with no updates, which show that a busy engine has not hung
 ADMISSION_SECONDS = 0.02  # between two steps, for taking in requests
-Prepared = Future[Callable[[], Constraint]]
+GRAMMAR_POLL_SECONDS = 0.001  # how often an otherwise idle worker looks whether a grammar has compiled
+
+
+class Arrival(NamedTuple):
+    """A request that has not yet been given to its engine."""
+
+    request: Request
+    grammar: Future[CompiledGrammar] | None
 
 
 class Worker:
+    """Its lists are indexed by model, as `Request.model` is."""
+
     def __init__(self, load: Load) -> None:
-        configure_logging(load.log_format)
-        use_deep_stacks()
-        self.engines, self.loaded = map(list, zip(*load_engines(load), strict=True))
-        self.grammars = {
-            model: GrammarCompiler(source.folder, loaded.vocab_size)
-            for model, (source, loaded) in enumerate(zip(load.sources, self.loaded, strict=True))
-            if loaded.task == "generate"
-        }
-        self.used = [0.0] * len(self.engines)  # seconds of steps
-        self.arriving: dict[int, tuple[Request, Prepared | None]] = {}
-        self.updates: list[Update] = []
-        self.sent_at, self.reported = 0.0, Tally()
+        self.engines: list[Engine] = []
+        self.loaded: list[Loaded] = []
+        self.compilers: dict[int, GrammarCompiler] = {}  # for the models that generate
+        for model, (engine, loaded) in enumerate(load_engines(load)):
+            self.engines.append(engine)
+            self.loaded.append(loaded)
+            if loaded.task == "generate":
+                self.compilers[model] = GrammarCompiler(load.sources[model].folder, loaded.vocab_size)
+        self.seconds_used = [0.0] * len(self.engines)
+        self.arrivals: dict[int, Arrival] = {}  # by request id
+        self.unsent_updates: list[Update] = []
+        self.reported_at = 0.0
+        self.reported_totals = Tally()
 
     def run(self, channel: Channel) -> NoReturn:
         while True:
-            for message in channel.receive(0 if self._busy() else 0.001 if self.arriving else None):
-                self._handle(message)
-            self._admit()
+            for message in channel.receive(timeout=self._seconds_to_wait()):
+                if isinstance(message, Abort):
+                    self._abort(message.ids)
+                else:
+                    self._receive(message)
+            if self.arrivals:
+                self._admit()
             self._step()
             if self._is_report_due():
-                channel.send(self._report())
+                channel.send(self._take_report())
 
-    def _busy(self) -> list[int]:
+    def _seconds_to_wait(self) -> float | None:
+        if self._busy_models():
+            return 0
+        return GRAMMAR_POLL_SECONDS if self.arrivals else None
+
+    def _busy_models(self) -> list[int]:
         return [model for model, engine in enumerate(self.engines) if engine.busy]
 
+    def _abort(self, ids: list[int]) -> None:
+        for request_id in ids:
+            self.arrivals.pop(request_id, None)
+            for engine in self.engines:
+                engine.abort(request_id)
+
+    def _receive(self, requests: list[Request]) -> None:
+        for request in requests:
+            grammar = None
+            if request.grammar:
+                grammar = self.compilers[request.model].compile(request.grammar, request.fallback_grammar)
+            self.arrivals[request.id] = Arrival(request, grammar)
+
     def _admit(self) -> None:
-        """Requests take turns, so that none waits for all the choices of a large one."""
+        """Give the engines as many arrivals as there is time for."""
         deadline = time.perf_counter() + ADMISSION_SECONDS
-        groups: dict[int | None, list[tuple[Request, Prepared | None]]] = {}
-        for request, grammar in self.arriving.values():
-            if grammar is None or grammar.done():
-                groups.setdefault(request.group, []).append((request, grammar))
-        for request, grammar in filter(None, chain.from_iterable(zip_longest(*groups.values()))):
-            del self.arriving[request.id]
-            self._add(request, grammar)
+        for arrival in self._ready_arrivals():
+            del self.arrivals[arrival.request.id]
+            self._add_to_engine(arrival)
             if time.perf_counter() > deadline:
                 return
 
+    def _ready_arrivals(self) -> list[Arrival]:
+        """One from each group in turn, so that no API request waits for all the choices of a large one."""
+        groups: defaultdict[int | None, list[Arrival]] = defaultdict(list)
+        for arrival in self.arrivals.values():
+            if arrival.grammar is None or arrival.grammar.done():
+                groups[arrival.request.group].append(arrival)
+        rounds = zip_longest(*groups.values())
+        return [arrival for arrival in chain.from_iterable(rounds) if arrival is not None]
+
+    def _add_to_engine(self, arrival: Arrival) -> None:
+        request = arrival.request
+        try:
+            constraint = arrival.grammar.result().start() if arrival.grammar else None
+            self.engines[request.model].add(request, constraint)
+        except GrammarError:
+            self.unsent_updates.append(Update(request.id, finish="bad_grammar"))
+        except Exception as error:
+            logging.error("the engine refused a request: %s", type(error).__name__)  # its message could quote the text
+            self.unsent_updates.append(Update(request.id, finish="error"))
+
     def _step(self) -> None:
         """Models take turns with all the cores, or the whole card, and get equal time."""
-        if busy := self._busy():
-            model, started = min(busy, key=self.used.__getitem__), time.perf_counter()
-            self.used = [max(seconds, self.used[model]) for seconds in self.used]  # idleness earns no credit
-            self.updates += self.engines[model].step()
-            self.used[model] += time.perf_counter() - started
+        busy_models = self._busy_models()
+        if not busy_models:
+            return
+        model = min(busy_models, key=self.seconds_used.__getitem__)
+        # An idle model earns no credit, with which it could later shut the others out.
+        least_used = self.seconds_used[model]
+        self.seconds_used = [max(seconds, least_used) for seconds in self.seconds_used]
+
+        started = time.perf_counter()
+        self.unsent_updates += self.engines[model].step()
+        self.seconds_used[model] += time.perf_counter() - started
 
     def _is_report_due(self) -> bool:
-        if time.monotonic() - self.sent_at > (SEND_INTERVAL if self.updates else 1):
+        interval = SEND_INTERVAL_SECONDS if self.unsent_updates else HEARTBEAT_SECONDS
+        if time.monotonic() - self.reported_at > interval:
             return True
-        return not (self._busy() or self.arriving) or any(each.prompt or each.finish for each in self.updates)
+        if not self._busy_models() and not self.arrivals:
+            return True
+        return any(update.prompt or update.finish for update in self.unsent_updates)  # a first or a last token
 
-    def _report(self) -> Report:
-        levels, totals = Tally(), Tally()
-        for model, engine in enumerate(self.engines):
-            scheduler, arriving = engine.scheduler, sum(each.model == model for each, _ in self.arriving.values())
-            levels[model, "requests_running"] = len(scheduler.running)
-            levels[model, "requests_waiting"] = len(engine.sequences) - len(scheduler.running) + arriving
-            levels[model, "kv_blocks_used"] = scheduler.pool.num_held
-            levels[model, "kv_blocks"] = scheduler.pool.num_blocks
-            levels[model, "engines"] = 1
-            totals[model, "preemptions"] = scheduler.num_preemptions
-            totals[model, "draft_tokens"] = engine.num_drafted
-            totals[model, "draft_tokens_accepted"] = engine.num_accepted
-        report = Report(self.updates, levels, totals - self.reported)
-        self.updates, self.reported, self.sent_at = [], totals, time.monotonic()
+    def _take_report(self) -> Report:
+        totals = self._totals()
+        report = Report(updates=self.unsent_updates, levels=self._levels(), counts=totals - self.reported_totals)
+        self.unsent_updates = []
+        self.reported_totals = totals
+        self.reported_at = time.monotonic()
         return report
 
-    def _handle(self, message: Abort | list[Request]) -> None:
-        if isinstance(message, Abort):
-            for request_id in message.ids:
-                for engine in self.engines:
-                    engine.abort(request_id)
-                self.arriving.pop(request_id, None)
-            return
-        for request in message:
-            grammar = None
-            if request.grammar:
-                grammar = self.grammars[request.model].prepare(request.grammar, request.fallback_grammar)
-            self.arriving[request.id] = request, grammar
+    def _levels(self) -> Tally:
+        levels = Tally()
+        for model, engine in enumerate(self.engines):
+            num_running = len(engine.scheduler.running)
+            levels[model, "requests_running"] = num_running
+            levels[model, "requests_waiting"] = len(engine.sequences) - num_running
+            levels[model, "kv_blocks_used"] = engine.scheduler.pool.num_held
+            levels[model, "kv_blocks"] = engine.scheduler.pool.num_blocks
+            levels[model, "engines"] = 1
+        for arrival in self.arrivals.values():
+            levels[arrival.request.model, "requests_waiting"] += 1
+        return levels
 
-    def _add(self, request: Request, grammar: Prepared | None) -> None:
-        try:
-            self.engines[request.model].add(request, grammar.result()() if grammar else None)
-        except GrammarError:
-            self.updates.append(Update(request.id, None, None, "bad_grammar", None))
-        except Exception as error:  # its message could quote the request
-            logging.error("the engine refused a request: %s", type(error).__name__)
-            self.updates.append(Update(request.id, None, None, "error", None))
+    def _totals(self) -> Tally:
+        totals = Tally()
+        for model, engine in enumerate(self.engines):
+            totals[model, "preemptions"] = engine.scheduler.num_preemptions
+            totals[model, "draft_tokens"] = engine.num_drafted
+            totals[model, "draft_tokens_accepted"] = engine.num_accepted
+        return totals
 
 
 def main(channel: Channel) -> None:
+    load: Load = channel.receive()[0]
+    configure_logging(load.log_format)
+    use_deep_stacks()
     try:
-        worker = Worker(channel.receive(None)[0])
+        worker = Worker(load)
     except StartupError as error:
         channel.send(error)
         return
@@ -131,9 +182,4 @@ def main(channel: Channel) -> None:
 
 
 if __name__ == "__main__":
-    # A signal to the whole group is the HTTP process's to handle: it may want to finish its requests.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    with suppress(ConnectionError):
-        main(Channel(socket.socket(fileno=int(sys.argv[1]))))
-    os._exit(0)
+    run_as_child(main)

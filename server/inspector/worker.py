@@ -1,9 +1,4 @@
-"""The process behind /v1/inspect: a line of JSON in, a line out, on one thread."""
-
-import json
-import os
-import signal
-import sys
+"""The process behind /v1/inspect. It runs the reference back end on one thread, and keeps nothing between questions."""
 
 import torch
 
@@ -11,12 +6,24 @@ from ...model.architectures import build_program
 from ...model.backends.reference.inspection import inspect
 from ...model.checkpoint.locate import find_model
 from ...model.checkpoint.reader import Checkpoint
+from ..ipc.child_process import run_as_child
+from ..ipc.framing import Channel
+from ..ipc.messages import Inspect, Inspected
+
+
+def answer(question: Inspect) -> Inspected:
+    program = build_program(Checkpoint(find_model(question.folder)))
+    inspection = inspect(program, question.tokens, question.layer, question.head, question.quantize)
+    # Unpickling the back end's own record would import torch into the HTTP process.
+    return Inspected(attention=inspection.attention, lens=inspection.lens)
+
+
+def main(channel: Channel) -> None:
+    torch.set_num_threads(1)
+    while True:
+        for question in channel.receive():
+            channel.send(answer(question))
+
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    torch.set_num_threads(1)
-    for line in sys.stdin:
-        folder, *arguments = json.loads(line)
-        print(json.dumps(inspect(build_program(Checkpoint(find_model(folder))), *arguments)), flush=True)
-    os._exit(0)
+    run_as_child(main)

@@ -1,85 +1,74 @@
-"""The handle on one engine process."""
+"""The handle on one engine process: it starts it, relays requests and updates, and kills it if it hangs."""
 
 import asyncio
-import os
-import socket
-import subprocess
-import sys
+import signal
 import time
-from contextlib import suppress
 
 from ...model.errors import StartupError
 from ..engine.protocol import Request
+from .child_process import ChildProcess
 from .link import EngineLink
-from .messages import Abort, Channel, Load, Loaded, Report, frame, unframe
+from .messages import Abort, Load, Loaded, Report
 
 # The libraries' own threads would spin while they wait, which on a busy host starves the one that has work.
-QUIET_POOLS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+QUIET_THREAD_POOLS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class EngineClient(EngineLink, asyncio.Protocol):
+class EngineProcess(EngineLink):
+    """Call `load`, then `connect`, and at the end `close`."""
+
     def __init__(self, step_timeout: float) -> None:
-        """Start the engine's process, which takes a while over its imports."""
+        """The process starts at once, because its imports take a while."""
         super().__init__()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "redpoll.server.engine.worker", str(theirs.fileno())]
-            self.process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=QUIET_POOLS | dict(os.environ)
-            )
-        self.channel = Channel(ours)
+        self.child = ChildProcess("redpoll.server.engine.worker", default_environment=QUIET_THREAD_POOLS)
         self.step_timeout = step_timeout
-        self.silent_since: float | None = None  # while it owes us a Report
+        self.silent_since: float | None = None  # None unless the engine owes us a Report
         self.watchdog: asyncio.TimerHandle | None = None
 
     def load(self, load: Load) -> None:
-        """It blocks until the models are ready."""
+        """Block until the models are ready."""
         try:
-            self.channel.send(load)
-            message: list[Loaded] | StartupError = self.channel.receive(None)[0]
+            self.child.channel.send(load)
+            answer: list[Loaded] | StartupError = self.child.channel.receive()[0]
         except ConnectionError:
-            status = self.process.wait()
-            cause = "was killed, most likely for lack of memory" if status == -9 else f"exited with status {status}"
+            cause = describe_exit(self.child.process.wait())
             raise StartupError(f"the engine {cause} while it loaded the model") from None
-        if isinstance(message, StartupError):
-            raise message
-        self.loaded = message
+        if isinstance(answer, StartupError):
+            raise answer
+        self.loaded = answer
 
     async def connect(self) -> None:
-        loop = asyncio.get_running_loop()
-        self.transport, _ = await loop.create_unix_connection(lambda: self, sock=self.channel.connection)
-        self._send_abort([])  # for a first Report
+        await self.child.connect(on_messages=self._on_reports, on_lost=self._on_lost)
+        self._ask_for_report()
 
     def close(self) -> None:
-        self.process.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(10)
+        self.child.kill_and_wait()
 
     def is_healthy(self) -> bool:
-        """An idle engine is asked for a Report, so that the next check notices if it hangs."""
         if self.lost.is_set():
             return False
         if self.silent_since is None:
-            self._send_abort([])
+            self._ask_for_report()  # so that the next check notices if an idle engine has hung
             return True
         return time.monotonic() - self.silent_since < self.step_timeout / 2
 
-    def data_received(self, data: bytes) -> None:
-        self.channel.buffer += data
-        for report in unframe(self.channel.buffer):
-            self.receive(report)
+    def _on_reports(self, reports: list[Report]) -> None:
+        for report in reports:
+            self.levels = report.levels
+            self.totals.update(report.counts)
+            for update in report.updates:
+                self._deliver(update)
         self.silent_since = time.monotonic() if self.listeners else None
 
-    def receive(self, report: Report) -> None:
-        self.levels = report.levels
-        self.totals.update(report.counts)
-        for update in report.updates:
-            self._deliver(update)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.why_lost = self.why_lost or "the engine's process ended unexpectedly"
+    def _on_lost(self) -> None:
+        if not self.why_lost:
+            self.why_lost = "the engine's process ended unexpectedly"
         self.lost.set()
         self.end_all("error")
+
+    def _ask_for_report(self) -> None:
+        """An idle engine answers any message with one."""
+        self._send(Abort(ids=[]))
 
     def _send_requests(self, requests: list[Request]) -> None:
         self._send(requests)
@@ -87,19 +76,27 @@ class EngineClient(EngineLink, asyncio.Protocol):
     def _send_abort(self, ids: list[int]) -> None:
         self._send(Abort(ids))
 
-    def _send(self, message: object) -> None:
-        self.transport.write(frame(message))
-        self.silent_since = self.silent_since or time.monotonic()
-        if not self.watchdog:
-            self._watch()
+    def _send(self, message: Abort | list[Request]) -> None:
+        self.child.send(message)
+        if self.silent_since is None:
+            self.silent_since = time.monotonic()
+        if self.watchdog is None:
+            self._check_progress()
 
-    def _watch(self) -> None:
+    def _check_progress(self) -> None:
+        """Kill an engine that has been silent for too long, or else look again when it would have been."""
         self.watchdog = None
         if self.silent_since is None:
             return
-        if (left := self.silent_since + self.step_timeout - time.monotonic()) > 0:
-            self.watchdog = asyncio.get_running_loop().call_later(left, self._watch)
-            return
-        self.why_lost = f"the engine made no progress for {self.step_timeout:g} s (see --step-timeout)"
-        self.process.kill()
-        self.transport.abort()  # a process stuck in a driver may not die
+        seconds_left = self.silent_since + self.step_timeout - time.monotonic()
+        if seconds_left > 0:
+            self.watchdog = asyncio.get_running_loop().call_later(seconds_left, self._check_progress)
+        else:
+            self.why_lost = f"the engine made no progress for {self.step_timeout:g} s (see --step-timeout)"
+            self.child.kill()
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, most likely for lack of memory"
+    return f"exited with status {status}"

@@ -1,11 +1,14 @@
-"""The messages between the HTTP process and the engine's, and how they cross a socket."""
+"""The messages between the HTTP process and its children.
 
-import pickle
-import select
-import socket
+| Child     | Is sent                        | Answers                                    |
+|-----------|--------------------------------|--------------------------------------------|
+| Engine    | One Load                       | A Loaded for each model, or a StartupError |
+|           | Then lists of Request, Aborts  | Reports                                    |
+| Inspector | Inspect                        | Inspected                                  |
+"""
+
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from ...model.batch import Capacity, Task
 from ...model.checkpoint.locate import Source
@@ -13,12 +16,12 @@ from ...model.options import BackendOptions, Quantization
 from ..engine.protocol import Update
 from ..logs import LogFormat
 
-Tally = Counter[tuple[int, str]]  # by model and name
+Tally = Counter[tuple[int, str]]  # by the model's index and the metric's name
 
 
 @dataclass(frozen=True)
 class Load:
-    """The first message to the engine. After it come lists of Request, and Abort."""
+    """What the engine is to serve."""
 
     sources: list[Source]
     options: BackendOptions
@@ -28,13 +31,8 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Abort:
-    ids: list[int]
-
-
-@dataclass(frozen=True)
 class Loaded:
-    """The engine's first message is one of these for each model, or a StartupError. After it come Reports."""
+    """What the HTTP process needs to know about a model, and only the engine can tell."""
 
     backend: str
     vocab_size: int
@@ -49,47 +47,29 @@ class Loaded:
 
 
 @dataclass(frozen=True)
+class Abort:
+    ids: list[int]  # of requests
+
+
+@dataclass(frozen=True)
 class Report:
     """Sent at least once a second while the engine works, and whenever it falls idle."""
 
     updates: list[Update]
-    levels: Tally
-    counts: Tally  # since the last Report
+    levels: Tally  # gauges, as they are now
+    counts: Tally  # what the counters have gained since the last Report
 
 
-def frame(message: object) -> bytes:
-    payload = pickle.dumps(message)
-    return len(payload).to_bytes(4) + payload
+@dataclass(frozen=True)
+class Inspect:
+    folder: str  # of the model
+    tokens: list[int]
+    layer: int
+    head: int
+    quantize: Quantization
 
 
-def unframe(buffer: bytearray) -> list[Any]:
-    """Take the whole messages off the front of a buffer."""
-    messages = []
-    while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
-        messages.append(pickle.loads(buffer[4:end]))
-        del buffer[:end]
-    return messages
-
-
-class Channel:
-    """One end of the socket, for code that may block."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.buffer = connection, bytearray()
-        self.poller = select.poll()
-        self.poller.register(connection, select.POLLIN)
-
-    def send(self, message: object) -> None:
-        self.connection.sendall(frame(message))
-
-    def receive(self, timeout: float | None) -> list[Any]:
-        """All the messages that have come, waiting up to `timeout` seconds for the first."""
-        messages: list[Any] = []
-        while self.poller.poll(0 if messages else timeout and 1000 * timeout):
-            if not (data := self.connection.recv(1 << 16)):
-                if messages:
-                    break
-                raise ConnectionResetError
-            self.buffer += data
-            messages += unframe(self.buffer)
-        return messages
+@dataclass(frozen=True)
+class Inspected:
+    attention: list[list[float]]  # [query][key]
+    lens: list[tuple[int, float]]  # for each layer, its likeliest next token and that token's probability

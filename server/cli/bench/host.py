@@ -9,7 +9,7 @@ from ....model.backends.cuda.staging import RESULT, Layout, Stage
 from ....model.batch import Batch, Capacity, Result
 from ...engine.engine import Engine
 from ...engine.protocol import Request
-from ...ipc.messages import frame
+from ...ipc.framing import frame
 
 VOCAB_SIZE = 50_000
 
