@@ -4,9 +4,10 @@ import argparse
 import gc
 import json
 import time
+from collections.abc import Iterator
 from importlib.resources import files
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,86 +22,151 @@ from ...engine.engine import Engine
 from ...engine.protocol import Request, Sampling
 from .baseline import time_transformers
 
+BYTES_PER_VALUE = 2  # of a weight, a key or a value
+BANDWIDTH_TRIALS = 5
+WARM_UP_TOKENS = 4
+
+
+class Case(NamedTuple):
+    shape_name: str
+    batch_size: int
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def row_heading(self) -> str:
+        return f"{self.shape_name:14}{self.batch_size:6}"
+
+
+class Timing(NamedTuple):
+    tokens_per_second: float  # of output, counting the time that the prompts take
+    first_token_seconds: float  # the median
+
+
+def main(arguments: list[str] | None = None) -> None:
+    flags = parse_flags(arguments)
+    backend = choose_backend(flags.backend)
+    device = torch.device("cuda" if backend == "cuda" else "cpu")
+    device_name = torch.cuda.get_device_name() if backend == "cuda" else "CPU"
+    bandwidth = measure_bandwidth(device)
+    print(f"{device_name}: reads {bandwidth / 1e9:.0f} GB/s")
+    print(f"{'shape':14}{'batch':>6}{'tok/s':>10}{'ceiling':>10}{'first token':>14}")
+
+    prompt_tokens, output_tokens = flags.tokens
+    options = BackendOptions(backend, max_context=prompt_tokens + output_tokens)
+    rates: dict[Case, float] = {}
+    for name in flags.shapes:
+        program = build_program(RandomCheckpoint(shapes()[name], device))
+        cases = [Case(name, batch_size, prompt_tokens, output_tokens) for batch_size in flags.batches]
+        try:
+            for case, timing in time_cases(program, options, cases):
+                print_row(case, timing, ceiling(program, case, bandwidth))
+                rates[case] = timing.tokens_per_second
+        except StartupError as error:
+            print(f"{name:14}{error}")
+        gc.collect()  # the next shape needs this engine's memory
+
+    # Last, because compiling it takes far longer than all the above.
+    if find_spec("transformers"):
+        compare_with_transformers(rates, device, flags.baseline_seconds)
+
+
+def parse_flags(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="redpoll bench engine", description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=shapes(), default=list(shapes()), help="default: all")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 256], help="default: 1 32 256")
+    parser.add_argument(
+        "--tokens", nargs=2, type=int, default=[128, 256], metavar=("IN", "OUT"), help="default: 128 256"
+    )
+    parser.add_argument("--backend", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--baseline-seconds", type=float, default=600, help="start no transformers run after this long")
+    return parser.parse_args(arguments)
+
 
 def shapes() -> dict[str, dict[str, Any]]:
-    entries = [entry for entry in files("redpoll.configs.shapes").iterdir() if entry.name.endswith(".json")]
-    configs = {entry.name.removesuffix(".json"): json.loads(entry.read_text()) for entry in entries}
-    return dict(sorted(configs.items(), key=lambda item: item[1].get("hidden_size", 0)))
+    """The configs of some well-known models, by name, the narrowest first."""
+    configs = {}
+    for entry in files("redpoll.configs.shapes").iterdir():
+        if entry.name.endswith(".json"):
+            configs[entry.name.removesuffix(".json")] = json.loads(entry.read_text())
+    names = sorted(configs, key=lambda name: configs[name].get("hidden_size", 0))
+    return {name: configs[name] for name in names}
 
 
 def measure_bandwidth(device: torch.device) -> float:
     """Bytes read a second, from an array far larger than any cache."""
-    data, times = torch.ones(1 << 28 if device.type == "cpu" else 1 << 30, device=device), []
-    for _ in range(5):
+    num_floats = 2**28 if device.type == "cpu" else 2**30
+    data = torch.ones(num_floats, device=device)
+    seconds = []
+    for _ in range(BANDWIDTH_TRIALS):
         start = time.perf_counter()
         data.sum().item()
-        times.append(time.perf_counter() - start)
-    return data.nbytes / min(times)
+        seconds.append(time.perf_counter() - start)
+    return data.nbytes / min(seconds)
 
 
-def ceiling(program: Program, batch: int, mean_context: float, bandwidth: float) -> float:
+def ceiling(program: Program, case: Case, bandwidth: float) -> float:
     """Tokens a second if a step only had to read the weights and each sequence's cache."""
-    weights = sum(op.weight.width * op.weight.depth for op in program.ops if isinstance(op, Linear))
-    cache = 2 * program.num_layers * program.num_kv_heads * program.head_size * mean_context
-    return batch * bandwidth / (2 * (weights + batch * cache))
+    num_weights = sum(op.weight.width * op.weight.depth for op in program.ops if isinstance(op, Linear))
+    cached_per_token = 2 * program.num_layers * program.num_kv_heads * program.head_size  # keys and values
+    mean_context = case.prompt_tokens + case.output_tokens / 2
+    bytes_per_step = BYTES_PER_VALUE * (num_weights + case.batch_size * mean_context * cached_per_token)
+    return case.batch_size * bandwidth / bytes_per_step
 
 
-def time_engine(engine: Engine, prompts: np.ndarray, num_out: int) -> tuple[float, float]:
-    """Output tokens a second, prompts included, and the median seconds to a first token."""
-    firsts, start = [], time.perf_counter()
+def time_cases(program: Program, options: BackendOptions, cases: list[Case]) -> Iterator[tuple[Case, Timing]]:
+    # Random weights loop at once, which would flatter speculation.
+    engine = Engine(create_backend(program, options), program.vocab_size, speculate=False)
+    generator = np.random.default_rng(0)
+
+    def run(case: Case) -> Timing:
+        prompts = generator.integers(program.vocab_size, size=(case.batch_size, case.prompt_tokens))
+        return time_engine(engine, prompts, case.output_tokens)
+
+    run(cases[0]._replace(batch_size=1, output_tokens=WARM_UP_TOKENS))
+    for case in cases:
+        yield case, run(case)
+
+
+def time_engine(engine: Engine, prompts: np.ndarray, output_tokens: int) -> Timing:
+    start = time.perf_counter()
     for index, prompt in enumerate(prompts.tolist()):
-        engine.add(Request(index, prompt, num_out, Sampling(temperature=0)))
-    count = 0
+        engine.add(Request(index, prompt, output_tokens, Sampling(temperature=0)))
+    num_tokens = 0
+    first_token_seconds = []
     while engine.busy:
         updates = engine.step()
         if any(update.finish == "error" for update in updates):
             raise RuntimeError("the model's logits were not finite")
-        count += len(updates)
-        firsts += [time.perf_counter() - start for update in updates if update.prompt]
-    return count / (time.perf_counter() - start), float(np.median(firsts))
+        num_tokens += len(updates)
+        # Only a sequence's first update reports on its prompt.
+        first_token_seconds += [time.perf_counter() - start for update in updates if update.prompt]
+    seconds = time.perf_counter() - start
+    return Timing(num_tokens / seconds, float(np.median(first_token_seconds)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=shapes(), default=list(shapes()))
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 256])
-    parser.add_argument("--tokens", nargs=2, type=int, default=[128, 256], metavar=("IN", "OUT"))
-    parser.add_argument("--backend", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--baseline-seconds", type=float, default=600, help="start no transformers run after this long")
-    flags = parser.parse_args()
-    backend, (num_in, num_out), generator = choose_backend(flags.backend), flags.tokens, np.random.default_rng(0)
-    device = torch.device("cuda" if backend == "cuda" else "cpu")
-    bandwidth = measure_bandwidth(device)
-    print(f"{torch.cuda.get_device_name() if backend == 'cuda' else 'CPU'}: reads {bandwidth / 1e9:.0f} GB/s")
-    print(f"{'shape':14}{'batch':>6}{'tok/s':>10}{'ceiling':>10}{'first token':>14}")
-    rates = {}
-    for name in flags.shapes:
-        program = build_program(RandomCheckpoint(shapes()[name], device))
-        try:
-            # Random weights loop at once, which would flatter speculation.
-            options = BackendOptions(backend, max_context=num_in + num_out)
-            engine = Engine(create_backend(program, options), program.vocab_size, speculate=False)
-        except StartupError as error:
-            print(f"{name:14}{error}")
-            continue
-        time_engine(engine, generator.integers(program.vocab_size, size=(1, num_in)), 4)
-        for batch in flags.batches:
-            rate, first = time_engine(engine, generator.integers(program.vocab_size, size=(batch, num_in)), num_out)
-            limit = ceiling(program, batch, num_in + num_out / 2, bandwidth)
-            print(f"{name:14}{batch:6}{rate:10.0f}{limit:10.0f}{1e3 * first:11.1f} ms", flush=True)
-            rates[name, batch] = rate
-        del engine
-        gc.collect()
-
-    # Last, because compiling it takes far longer than all the above.
-    deadline = time.monotonic() + flags.baseline_seconds
-    for name, batch in sorted(rates, key=lambda case: case[1]):
-        if find_spec("transformers") and time.monotonic() < deadline:
-            rate = time_transformers(shapes()[name], device, batch, num_in, num_out)
-            print(
-                f"{name:14}{batch:6}{rate:10.0f} in transformers; we are {rates[name, batch] / rate:.1f}x", flush=True
-            )
+def print_row(case: Case, timing: Timing, ceiling_rate: float) -> None:
+    first_token_ms = 1000 * timing.first_token_seconds
+    print(
+        f"{case.row_heading}{timing.tokens_per_second:10.0f}{ceiling_rate:10.0f}{first_token_ms:11.1f} ms", flush=True
+    )
 
 
-if __name__ == "__main__":
+def compare_with_transformers(our_rates: dict[Case, float], device: torch.device, seconds_allowed: float) -> None:
+    """The small batches go first, so that every shape has a figure before the time runs out."""
+    deadline = time.monotonic() + seconds_allowed
+    for case in sorted(our_rates, key=lambda case: case.batch_size):
+        if time.monotonic() >= deadline:
+            return
+        rate = time_transformers(
+            shapes()[case.shape_name],
+            device,
+            batch_size=case.batch_size,
+            prompt_tokens=case.prompt_tokens,
+            output_tokens=case.output_tokens,
+        )
+        print(f"{case.row_heading}{rate:10.0f} in transformers; we are {our_rates[case] / rate:.1f}x", flush=True)
+
+
+if __name__ == "__main__":  # for a GPU host that lacks the packages that the `redpoll` command needs
     main()
