@@ -9,28 +9,29 @@ LogFormat = Literal["text", "json"]
 
 
 class Formatter(logging.Formatter):
-    """A record's `fields` are shown after its message."""
+    """Writes the time, the level and the message, then any fields that were logged with `extra={"fields": ...}`."""
 
-    def __init__(self, kind: LogFormat) -> None:
+    def __init__(self, log_format: LogFormat) -> None:
         super().__init__()
-        self.kind = kind
+        self.log_format = log_format
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        message, fields = super().format(record), getattr(record, "fields", {})
-        if self.kind == "json":
+        message = super().format(record)
+        fields = getattr(record, "fields", {})
+        if self.log_format == "json":
             return json.dumps({"time": time, "level": record.levelname, "message": message, **fields})
-        return " ".join(
-            [time, record.levelname, message, *(f"{name}={as_word(value)}" for name, value in fields.items())]
-        )
+        pairs = [f"{name}={quote_if_spaced(value)}" for name, value in fields.items()]
+        return " ".join([time, record.levelname, message, *pairs])
 
 
-def as_word(value: object) -> str:
-    return json.dumps(value) if len(str(value).split()) > 1 else str(value)
+def quote_if_spaced(value: object) -> str:
+    text = str(value)
+    return json.dumps(value) if len(text.split()) > 1 else text
 
 
-def configure_logging(kind: LogFormat) -> None:
+def configure_logging(log_format: LogFormat) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(Formatter(kind))
+    handler.setFormatter(Formatter(log_format))
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("redpoll").setLevel(logging.INFO)
+    logging.getLogger("redpoll").setLevel(logging.INFO)  # libraries stay at WARNING
