@@ -1,1 +1,1 @@
-"""The HTTP routes."""
+"""The HTTP API: everything between a client's socket and the link to the engine."""

@@ -122,3 +122,15 @@ def test_the_store_is_bounded_and_private(monkeypatch):
     with pytest.raises(ApiError):
         responses.get(0, "4")
     assert responses.size == 0
+
+
+def test_deleting_a_response_while_another_expires_frees_both():
+    now = [0]
+    responses = store.ResponseStore(lambda: now[0])
+    entry = store.Stored(b"{}", b"[]", b"[]")
+    responses.put(0, "old", entry)
+    now[0] = store.STORED_SECONDS
+    responses.put(0, "new", entry)
+    now[0] += 1
+    responses.delete(0, "new")
+    assert responses.size == 0

@@ -1,14 +1,24 @@
-"""The playground at /."""
+"""GET / and the static files of the playground."""
 
 from importlib.resources import files
+from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
 router = APIRouter(include_in_schema=False)
+
+
+class StaticFile(NamedTuple):
+    name: str
+    media_type: str
+
+
 FILES = {
-    "/": ("index.html", "text/html"),
-    "/static/style.css": ("style.css", "text/css"),
-    **{f"/static/{name}.js": (f"{name}.js", "text/javascript") for name in ("common", "generate", "inspect")},
+    "/": StaticFile("index.html", "text/html"),
+    "/static/style.css": StaticFile("style.css", "text/css"),
+    "/static/common.js": StaticFile("common.js", "text/javascript"),
+    "/static/generate.js": StaticFile("generate.js", "text/javascript"),
+    "/static/inspect.js": StaticFile("inspect.js", "text/javascript"),
 }
 HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'",
@@ -18,8 +28,9 @@ HEADERS = {
 
 
 async def serve_file(request: Request) -> Response:
-    name, kind = FILES[request.scope["route"].path]
-    return Response((files("redpoll.server.api.playground") / name).read_bytes(), media_type=kind, headers=HEADERS)
+    file = FILES[request.scope["route"].path]
+    content = (files("redpoll.server.api.playground") / file.name).read_bytes()
+    return Response(content, media_type=file.media_type, headers=HEADERS)
 
 
 for path in FILES:

@@ -2,45 +2,58 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
 Item = TypeVar("Item")
+
 ITEMS_AT_ONCE = 16
-PLACEHOLDER = secrets.token_hex(16)  # no text of a client's or a model's can be mistaken for it
+PLACEHOLDER = secrets.token_hex(16)  # random, so that no text of a client's or a model's can be mistaken for it
 
 
 class LazyList:
-    """Stands for a list whose items are made only as they are written."""
+    """Stands for `[convert(item) for item in source]` in a reply. Items are converted only as they are written."""
 
-    def __init__(self, source: Sequence[Item], write: Callable[[Item], object]) -> None:
+    def __init__(self, source: Sequence[Item], convert: Callable[[Item], object]) -> None:
         self.source: Sequence[Any] = source
-        self.write: Callable[[Any], object] = write
+        self.convert: Callable[[Any], object] = convert
 
-    def items(self, start: int) -> list[object]:
-        return list(map(self.write, self.source[start : start + ITEMS_AT_ONCE]))
+    def batch_at(self, start: int) -> list[object]:
+        return list(map(self.convert, self.source[start : start + ITEMS_AT_ONCE]))
 
     def pieces(self) -> Iterator[bytes]:
+        """The list as JSON. It must not be empty."""
         for start in range(0, len(self.source), ITEMS_AT_ONCE):
-            yield b"," if start else b"["
-            yield from json_pieces(self.items(start), kept=slice(1, -1))
+            yield b"[" if start == 0 else b","
+            yield from json_pieces(self.batch_at(start), strip_brackets=True)
         yield b"]"
 
 
-def json_pieces(value: object, kept: slice = slice(None)) -> Iterator[bytes]:
-    """All but the long lazy lists is written at once, so `value` may change before the pieces are read."""
+def json_pieces(value: object, strip_brackets: bool = False) -> Iterator[bytes]:
+    """A value as JSON, in pieces to be joined.
+
+    All but its long LazyLists is written before this returns, so the caller may then change the value.
+    """
     postponed: list[LazyList] = []
 
-    def stand_in(lazy: LazyList) -> object:
+    def write_or_postpone(lazy: LazyList) -> object:
         if len(lazy.source) <= ITEMS_AT_ONCE:
-            return lazy.items(0)
+            return lazy.batch_at(0)
         postponed.append(lazy)
         return PLACEHOLDER
 
-    data = to_json(value, fallback=stand_in)[kept]
+    data = to_json(value, fallback=write_or_postpone)
+    if strip_brackets:
+        data = data[1:-1]
     if not postponed:
         return iter([data])
-    first, *rest = data.split(to_json(PLACEHOLDER))
-    return chain([first], *(chain(lazy.pieces(), [after]) for lazy, after in zip(postponed, rest, strict=True)))
+    return fill_placeholders(data, postponed)
+
+
+def fill_placeholders(data: bytes, lists: list[LazyList]) -> Iterator[bytes]:
+    before_first, *after_each = data.split(to_json(PLACEHOLDER))
+    yield before_first
+    for lazy, after in zip(lists, after_each, strict=True):
+        yield from lazy.pieces()
+        yield after

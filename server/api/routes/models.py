@@ -1,36 +1,35 @@
-"""GET /v1/models and /health"""
-
-from typing import Any
+"""GET /v1/models, and one model by its name."""
 
 from fastapi import APIRouter, Request
 
-from ..errors import ApiError
+from ..request.fields import Json
 from ..served import ServedModel, find_served, served_models
 
 router = APIRouter()
 
 
-def describe(model: ServedModel, name: str) -> dict[str, Any]:
-    loaded, standard = model.loaded, {"id": name, "object": "model", "created": model.created, "owned_by": "redpoll"}
-    inspectable = (
-        {} if loaded.capacity.has_encoder else {"num_layers": loaded.num_layers, "num_heads": loaded.num_heads}
-    )
-    return standard | {"task": loaded.task, "max_model_len": loaded.capacity.max_context} | inspectable
-
-
 @router.get("/v1/models")
-async def list_models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [describe(m, name) for m in served_models(request) for name in m.names]}
+async def list_models(request: Request) -> Json:
+    entries = [describe(model, name) for model in served_models(request) for name in model.names]
+    return {"object": "list", "data": entries}
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, request: Request) -> dict[str, Any]:
+async def retrieve_model(name: str, request: Request) -> Json:
     model = find_served(request, name)
-    return describe(model, name or model.names[0])
+    return describe(model, name or model.name)
 
 
-@router.get("/health")
-async def health(request: Request) -> dict[str, str]:
-    if not all(model.engine.is_healthy() for model in served_models(request)):
-        raise ApiError("The engine is not making progress.", status=503)
-    return {"status": "ok"}
+def describe(model: ServedModel, name: str) -> Json:
+    entry = {
+        "id": name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "redpoll",
+        "task": model.loaded.task,
+        "max_model_len": model.max_context,
+    }
+    if not model.loaded.capacity.has_encoder:  # only then can it be inspected, by layer and head
+        entry["num_layers"] = model.loaded.num_layers
+        entry["num_heads"] = model.loaded.num_heads
+    return entry

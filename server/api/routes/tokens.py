@@ -29,29 +29,32 @@ class DetokenizeRequest(Schema):
 async def tokenize(fields: TokenizeRequest, request: Request) -> Response:
     model = find_served(request, fields.model)
 
-    def work() -> Json:
+    def encode() -> Json:
         tokens = model.text.tokenizer.encode(fields.prompt, fields.add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.loaded.capacity.max_context}
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.max_context}
 
-    return WholeReply(lambda: asyncio.to_thread(work))
+    return WholeReply(lambda: asyncio.to_thread(encode))
 
 
 @router.post("/detokenize")
 async def detokenize(fields: DetokenizeRequest, request: Request) -> Response:
     model = find_served(request, fields.model)
 
-    def work() -> Json:
+    def decode() -> Json:
         model.check_ids(fields.tokens, "tokens")
         return {"prompt": model.text.tokenizer.detokenize(fields.tokens)}
 
-    return WholeReply(lambda: asyncio.to_thread(work))
+    return WholeReply(lambda: asyncio.to_thread(decode))
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request, model: str | None = None) -> Json:
     served = find_served(request, model)
-    known = {
+    return {
+        "bos_token": None,  # these three are listed even if the tokenizer has none
+        "eos_token": None,
+        "pad_token": None,
+        **served.text.tokenizer.named,
         "chat_template": served.text.template.source or None,
-        "model_max_length": served.loaded.capacity.max_context,
+        "model_max_length": served.max_context,
     }
-    return dict.fromkeys(["bos_token", "eos_token", "pad_token"]) | served.text.tokenizer.named | known

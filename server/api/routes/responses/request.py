@@ -1,71 +1,34 @@
-"""A Responses request, and its items as chat messages."""
+"""A Responses request, and how it becomes a Conversation."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import Field
 
 from .....model.batch import MAX_TOP_LOGPROBS
 from ...errors import ApiError
-from ...generating.conversation import (
-    Content,
-    Conversation,
-    Effort,
-    Function,
-    Invocation,
-    OutputFormat,
-    ToolMode,
-    text_of,
-)
+from ...generating.conversation import Conversation
 from ...limits import MAX_MESSAGES, MAX_TOOLS
-from ...request.fields import FreeForm, Json, SamplingFields, Schema
+from ...request.conversation_fields import Effort, Function, OutputFormat, ToolMode
+from ...request.fields import FreeForm, Json, Schema, Unsupported
+from ...request.foreign_fields import refuse
+from ...request.sampling_fields import SamplingFields
+from .items import Item, MessageItem
+
+# The fields that a response repeats just as they were given.
+ECHOED_FIELDS = {
+    "instructions",
+    "previous_response_id",
+    "store",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "metadata",
+    "parallel_tool_calls",
+    "tool_choice",
+}
 
 
-class MessageItem(Schema):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content = ""
-
-
-class CallItem(Invocation):
-    type: Literal["function_call"]
-    call_id: str
-
-
-class CallOutputItem(Schema):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content = ""
-
-
-class ReasoningPart(Schema):
-    text: str
-
-
-class ReasoningItem(Schema):
-    type: Literal["reasoning"]
-    content: Annotated[list[ReasoningPart], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
-
-
-class ItemReference(Schema):
-    type: Literal["item_reference"]
-    id: str
-
-
-def with_type(item: Any) -> Any:
-    if isinstance(item, dict) and not item.get("type"):
-        return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
-    return item
-
-
-Item = Annotated[
-    MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference,
-    Field(discriminator="type"),
-    BeforeValidator(with_type),
-]
-read_item: Callable[[Json], Item] = TypeAdapter(Item).validate_python
-
-
+# Chat nests a tool's fields under `function`. Here they are beside its type.
 class FlatTool(Function):
     type: Literal["function"]
 
@@ -82,6 +45,11 @@ class AllowedTools(Schema):
 class TextFormat(OutputFormat):
     name: str = Field(default="answer", max_length=1000)
 
+    def echo(self) -> Json:
+        if self.type == "json_schema":
+            return self.model_dump(by_alias=True)
+        return {"type": self.type}
+
 
 class TextOptions(Schema):
     format: TextFormat = TextFormat()
@@ -92,15 +60,17 @@ class ReasoningOptions(Schema):
 
 
 class ResponsesRequest(SamplingFields):
-    unsupported: ClassVar[dict[str, list[Any]]] = SamplingFields.unsupported | {
-        **{name: [] for name in ("conversation", "prompt", "moderation")},
-        "background": [False],
-        "context_management": [[]],
-        "truncation": ["disabled"],
-        "n": [1],
-        "response_format": [{"type": "text"}],
+    unsupported: ClassVar[Unsupported] = {
+        **SamplingFields.unsupported,
+        **refuse("conversation", "prompt", "moderation"),
+        **refuse("background", unless=[False]),
+        **refuse("context_management", unless=[[]]),
+        **refuse("truncation", unless=["disabled"]),
+        **refuse("n", unless=[1]),
+        **refuse("response_format", unless=[{"type": "text"}]),
     }
-    limit_name: ClassVar[str] = "max_output_tokens"
+    max_tokens_name: ClassVar[str] = "max_output_tokens"
+
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -117,70 +87,53 @@ class ResponsesRequest(SamplingFields):
 
     @property
     def items(self) -> list[Item]:
-        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        if isinstance(self.input, str):
+            return [MessageItem(role="user", content=self.input)]
+        return self.input
 
-    def conversation(self, messages: list[Json]) -> Conversation:
+    @property
+    def tool_mode(self) -> ToolMode:
+        if isinstance(self.tool_choice, FlatTool):
+            return "required"
+        if isinstance(self.tool_choice, AllowedTools):
+            return self.tool_choice.mode
+        return self.tool_choice
+
+    @property
+    def allowed_tool_names(self) -> list[str] | None:
+        if isinstance(self.tool_choice, FlatTool):
+            return [self.tool_choice.name]
+        if isinstance(self.tool_choice, AllowedTools):
+            return [tool.name for tool in self.tool_choice.tools]
+        return None
+
+    def to_conversation(self, messages: list[Json]) -> Conversation:
+        """`messages` are those of any previous response, then this request's items."""
         if self.instructions:
             messages = [{"role": "system", "content": self.instructions}, *messages]
         if not messages:
             raise ApiError("'input' is empty.", "input")
-        choice = self.tool_choice
-        if isinstance(choice, FlatTool):
-            choice = AllowedTools(type="allowed_tools", mode="required", tools=[choice])
-        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        wants_logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
+        forces_one_call = isinstance(self.tool_choice, FlatTool)
         return Conversation(
             messages=messages,
             max_tokens=self.max_output_tokens,
             top_logprobs=self.top_logprobs if wants_logprobs else None,
-            schema=self.text.format.content_schema("text.format"),
+            content_schema=self.text.format.content_schema("text.format"),
             is_strict=bool(self.text.format.strict),
             functions=list(self.tools),
-            tool_mode=choice if isinstance(choice, str) else choice.mode,
-            allowed_tools=None if isinstance(choice, str) else [tool.name for tool in choice.tools],
-            parallel=self.parallel_tool_calls and not isinstance(self.tool_choice, FlatTool),
-            effort=self.reasoning.effort,
-            params=("input", "text.format"),
+            tool_mode=self.tool_mode,
+            allowed_tools=self.allowed_tool_names,
+            parallel_calls=self.parallel_tool_calls and not forces_one_call,
+            reasoning_effort=self.reasoning.effort,
+            messages_param="input",
+            format_param="text.format",
         )
 
     def echo(self) -> Json:
         """The settings that a response repeats."""
-        shape = self.text.format
-        names = {
-            "instructions",
-            "previous_response_id",
-            "store",
-            "max_output_tokens",
-            "temperature",
-            "top_p",
-            "metadata",
-        }
-        return self.model_dump(include=names | {"parallel_tool_calls", "tool_choice"}) | {
+        return {
+            **self.model_dump(include=ECHOED_FIELDS),
             "tools": [tool.model_dump() | {"strict": tool.strict} for tool in self.tools],
-            "text": {
-                "format": shape.model_dump(by_alias=True) if shape.type == "json_schema" else {"type": shape.type}
-            },
+            "text": {"format": self.text.format.echo()},
         }
-
-
-def to_messages(items: list[Item]) -> list[Json]:
-    """An assistant's reasoning, text and calls are separate items, but one message."""
-    messages: list[Json] = []
-
-    def assistant(*unless_it_has: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unless_it_has)):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for item in items:
-        match item:
-            case MessageItem(role="assistant"):
-                assistant("content")["content"] = text_of(item.content)
-            case MessageItem():
-                messages.append({"role": "user" if item.role == "user" else "system", "content": text_of(item.content)})
-            case ReasoningItem():
-                assistant("content", "tool_calls")["reasoning_content"] = "".join(part.text for part in item.content)
-            case CallItem():
-                assistant().setdefault("tool_calls", []).append(item.for_template(item.call_id))
-            case CallOutputItem():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
-    return messages

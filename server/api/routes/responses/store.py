@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...errors import ApiError
-from ...limits import MAX_STORED_BYTES, STORED_SECONDS
+from ...limits import HOUR, MAX_STORED_BYTES, STORED_SECONDS
 
 
 class Stored(NamedTuple):
-    """As JSON, so that its size is what it really takes."""
+    """A response, kept as JSON so that its size is what it really takes."""
 
     response: bytes
     items: bytes  # its output, without logprobs
@@ -19,37 +19,56 @@ class Stored(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(map(len, self))
+        return len(self.response) + len(self.items) + len(self.messages)
+
+
+class Entry(NamedTuple):
+    stored_at: float
+    stored: Stored
 
 
 class ResponseStore:
     """Safe to call from several threads."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.clock, self.size, self.lock = clock, 0, threading.RLock()
-        self.entries: OrderedDict[tuple[int, str], tuple[float, Stored]] = OrderedDict()  # oldest first
+        self.clock = clock
+        self.lock = threading.RLock()
+        self.entries: OrderedDict[tuple[int, str], Entry] = OrderedDict()  # by tenant and id, oldest first
+        self.size = 0
 
     def put(self, tenant: int, response_id: str, stored: Stored) -> None:
         with self.lock:
-            self.entries[tenant, response_id] = self.clock(), stored
+            self.entries[tenant, response_id] = Entry(self.clock(), stored)
             self.size += stored.size
-            self._trim()
+            self._evict()
 
     def get(self, tenant: int, response_id: str, param: str | None = None) -> Stored:
+        """`param` is the field that named the response, or None if the URL did."""
         with self.lock:
-            self._trim()
-            if (tenant, response_id) in self.entries:
-                return self.entries[tenant, response_id][1]
-        message = f"There is no such stored response. They are kept for up to {STORED_SECONDS // 3600} hours."
-        code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
-        raise ApiError(message, param, code, 400 if param else 404)
+            self._evict()
+            entry = self.entries.get((tenant, response_id))
+        if entry is None:
+            raise not_stored(param)
+        return entry.stored
 
     def delete(self, tenant: int, response_id: str) -> None:
         with self.lock:
-            self.size -= self.get(tenant, response_id).size
+            stored = self.get(tenant, response_id)  # this may evict others, and so change the size
             del self.entries[tenant, response_id]
+            self.size -= stored.size
 
-    def _trim(self) -> None:
-        oldest_kept = self.clock() - STORED_SECONDS
-        while self.entries and (self.size > MAX_STORED_BYTES or next(iter(self.entries.values()))[0] < oldest_kept):
-            self.size -= self.entries.popitem(last=False)[1][1].size
+    def _evict(self) -> None:
+        """Drop the oldest entries, until the rest fit and none has expired."""
+        expired_before = self.clock() - STORED_SECONDS
+        while self.entries:
+            key, oldest = next(iter(self.entries.items()))
+            if self.size <= MAX_STORED_BYTES and oldest.stored_at >= expired_before:
+                return
+            del self.entries[key]
+            self.size -= oldest.stored.size
+
+
+def not_stored(param: str | None) -> ApiError:
+    message = f"There is no such stored response. They are kept for up to {STORED_SECONDS // HOUR} hours."
+    code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
+    return ApiError(message, param, code=code, status=400 if param else 404)

@@ -1,0 +1,1 @@
+"""/v1/chat/completions: a translation to and from a Conversation."""

@@ -1,0 +1,1 @@
+"""The routes on which an encoder turns each input into one vector: embeddings and rerank."""
