@@ -16,7 +16,8 @@ from support.servers import eventually, serving
 
 
 def started_stream(server, tokens, n=1):
-    next(stream := server.complete(max_tokens=tokens, n=n, stream=True, extra_body={"ignore_eos": True}))
+    stream = server.complete(max_tokens=tokens, n=n, stream=True, extra_body={"ignore_eos": True})
+    next(stream)
     return stream
 
 
@@ -36,7 +37,8 @@ def test_a_dead_engine_fails_its_streams_and_the_server_exits():
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_a_hung_engine_turns_health_red_and_is_killed(is_busy):
     with serving(DISTIL, "--step-timeout", 4) as server:
-        stream, engine = started_stream(server, 1000) if is_busy else None, server.engine
+        stream = started_stream(server, 1000) if is_busy else None
+        engine = server.engine
         engine.suspend()
         eventually(lambda: server.http.get("/health").status_code == 503)
         if stream:
@@ -49,7 +51,9 @@ def test_a_hung_engine_turns_health_red_and_is_killed(is_busy):
 
 def test_sigterm_stops_admission_drains_and_then_ends_what_is_left():
     with serving(DISTIL, "--drain-seconds", 6, start_new_session=True) as server:
-        endless, short, engine = started_stream(server, 1000, n=64), started_stream(server, 12), server.engine
+        endless = started_stream(server, 1000, n=64)
+        short = started_stream(server, 12)
+        engine = server.engine
         os.killpg(server.process.pid, signal.SIGTERM)
         assert [chunk.choices[0].finish_reason for chunk in short][-1] == "length"
         with pytest.raises(httpx.TransportError):
