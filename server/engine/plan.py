@@ -1,94 +1,148 @@
-"""One step's work, gathered a sequence at a time and then turned into a Batch."""
+"""One step's work, gathered a sequence at a time and then turned into a Batch, which says what each array means."""
 
 from array import array
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...model.batch import SAMPLING, Batch, Bias
 from .sequence import Sequence
 
-Drafts = dict[Sequence, list[int]]
+Drafts = dict[Sequence, list[int]]  # guesses at the tokens that each sequence will draw next
+DRAW = -1  # the target of a sample that draws a token, where others score a known one
+INT32 = np.dtype(np.int32)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's part of a step. The sequence may have moved on by the time that the result is read."""
+
+    sequence: Sequence
+    end: int  # the position after its last row, not counting a draft's
+    first_sample: int  # an index into the step's result
+    first_sample_position: int  # of the token that this sample draws or scores; past `end` if it has no samples
+    draft: list[int] | None = None
 
 
 class Plan:
     def __init__(self, max_rows: int, encodes: bool = False) -> None:
-        self.max_rows, self.encodes = max_rows, encodes
-        # A sequence, the end of its rows, its first sample, and the position which that sample predicts.
-        self.chunks: list[tuple[Sequence, int, int, int]] = []
-        self.drafts: Drafts = {}
+        self.max_rows = max_rows
+        self.encodes = encodes
         self.copies: list[tuple[int, int]] = []
-        self.tokens, self.positions, self.tables, self.blocks = array("i"), array("i"), array("i"), array("i")
-        self.starts, self.sample_rows, self.targets = array("i"), array("i"), array("i")
-        self.settings: list[bytes] = []
+
+        # By sequence
+        self.chunks: list[Chunk] = []
+        self.sequence_starts = array("i")
+        self.block_tables = array("i")
+
+        # By row
+        self.tokens = array("i")
+        self.positions = array("i")
+        self.table_starts = array("i")
+
+        # By sample
+        self.sample_rows = array("i")
+        self.targets = array("i")
+        self.sampling: list[bytes] = []
         self.biases: dict[int, Bias] = {}
         self.masks: dict[int, np.ndarray] = {}
 
+    @property
+    def num_rows(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.targets)
+
     def add(self, sequence: Sequence, end: int) -> None:
-        """Compute a sequence's tokens up to `end`. Score those that need it, and draw one if none is left."""
-        tokens, start, row = sequence.tokens, sequence.num_computed, len(self.tokens)
-        self.chunks.append((sequence, end, len(self.targets), sequence.next_scored))
-        self.starts.append(row)
+        """Compute a sequence's tokens up to `end`. Score those that need it, and draw one if none is left.
+
+        The sequence is advanced at once, so that the next step can be planned while this one runs. This is called for
+        every token, which is why it is one function and avoids the properties above.
+        """
+        tokens = sequence.tokens
+        start = sequence.num_computed_tokens
+        position = sequence.next_sample_position
+        first_row = len(self.tokens)
+        sample = len(self.targets)
+        table_start = len(self.block_tables)
+
+        self.chunks.append(Chunk(sequence, end, sample, position))
+        self.sequence_starts.append(first_row)
+        self.block_tables += sequence.block_table
+
         if end - start == 1:  # by far the commonest case, and three times as quick this way
             self.tokens.append(tokens[start])
             self.positions.append(start)
-            self.tables.append(len(self.blocks))
+            self.table_starts.append(table_start)
         else:
             self.tokens.extend(tokens[start:end])
             self.positions.extend(range(start, end))
-            self.tables.extend([len(self.blocks)] * (end - start))
-        self.blocks += sequence.blocks
-        sequence.num_computed = end
+            self.table_starts.extend([table_start] * (end - start))
 
-        while (position := sequence.next_scored) <= end:
-            sequence.next_scored += 1
-            sample = len(self.targets)
-            self.sample_rows.append(row + position - 1 - start)
-            self.settings.append(sequence.settings)
+        while position <= end:
+            self.sample_rows.append(first_row + (position - 1 - start))  # a token is predicted by the row before it
+            self.sampling.append(sequence.packed_sampling)
             if position < len(tokens):
                 self.targets.append(tokens[position])
-                continue
-            self.targets.append(-1)
-            tokens.append(-1 - sample)
-            if sequence.edits_logits:
-                self._edit(sequence, position)
+            else:
+                self.targets.append(DRAW)
+                tokens.append(-1 - sample)  # the placeholder by which the next Batch can refer to it
+                if sequence.edits_logits:
+                    self._edit_logits(sample, sequence, position)
+            position += 1
+            sample += 1
 
-    def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
+        sequence.num_computed_tokens = end
+        sequence.next_sample_position = position
+
+    def add_draft(self, draft: list[int]) -> None:
         """Follow the sequence that was just added with guessed tokens, and draw after each of them too."""
-        self.drafts[sequence] = draft
-        for position, token in enumerate(draft, sequence.num_computed):
-            self.sample_rows.append(len(self.tokens))
+        chunk = self.chunks[-1]
+        chunk.draft = draft
+        table_start = self.table_starts[-1]
+        for position, token in enumerate(draft, start=chunk.end):
+            row = len(self.tokens)
             self.tokens.append(token)
             self.positions.append(position)
-            self.tables.append(self.tables[-1])
-            self.settings.append(sequence.settings)
-            self.targets.append(-1)
-            self._edit(sequence, position + 1)
+            self.table_starts.append(table_start)
 
-    def _edit(self, sequence: Sequence, position: int) -> None:
-        sample = len(self.targets) - 1
-        if sequence.bias:
-            self.biases[sample] = sequence.bias
-        if (mask := sequence.mask_at(position)) is not None:
-            self.masks[sample] = mask
+            sample = len(self.targets)
+            self.sample_rows.append(row)
+            self.sampling.append(chunk.sequence.packed_sampling)
+            self.targets.append(DRAW)
+            if chunk.sequence.edits_logits:
+                self._edit_logits(sample, chunk.sequence, position + 1)
 
     def batch(self) -> Batch:
-        self.starts.append(len(self.tokens))
-        input_lengths = None
-        if self.chunks[0][0].request.num_input:
-            lengths = np.array([chunk[0].request.num_input for chunk in self.chunks], np.int32)
-            input_lengths = lengths.repeat(np.diff(self.starts))
+        """Call it once, after the last `add`."""
+        self.sequence_starts.append(len(self.tokens))
+        has_encoder = self.chunks[0].sequence.request.num_input > 0
         return Batch(
-            tokens=np.frombuffer(self.tokens, np.int32),
-            positions=np.frombuffer(self.positions, np.int32),
-            table_starts=np.frombuffer(self.tables, np.int32),
-            block_tables=np.frombuffer(self.blocks, np.int32),
-            sequence_starts=np.frombuffer(self.starts, np.int32),
+            tokens=np.frombuffer(self.tokens, INT32),
+            positions=np.frombuffer(self.positions, INT32),
+            table_starts=np.frombuffer(self.table_starts, INT32),
+            block_tables=np.frombuffer(self.block_tables, INT32),
+            sequence_starts=np.frombuffer(self.sequence_starts, INT32),
             copies=self.copies,
-            sample_rows=np.frombuffer(self.sample_rows, np.int32),
-            sampling=np.frombuffer(b"".join(self.settings), SAMPLING),
-            targets=np.frombuffer(self.targets, np.int32),
+            sample_rows=np.frombuffer(self.sample_rows, INT32),
+            sampling=np.frombuffer(b"".join(self.sampling), SAMPLING),
+            targets=np.frombuffer(self.targets, INT32),
             biases=self.biases,
             masks=self.masks,
             encodes=self.encodes,
-            input_lengths=input_lengths,
+            input_lengths=self._input_length_by_row() if has_encoder else None,
         )
+
+    def _edit_logits(self, sample: int, sequence: Sequence, position: int) -> None:
+        if sequence.bias:
+            self.biases[sample] = sequence.bias
+        mask = sequence.mask_at(position)
+        if mask is not None:
+            self.masks[sample] = mask
+
+    def _input_length_by_row(self) -> np.ndarray:
+        input_lengths = np.array([chunk.sequence.request.num_input for chunk in self.chunks], INT32)
+        rows_per_sequence = np.diff(self.sequence_starts)
+        return input_lengths.repeat(rows_per_sequence)

@@ -103,3 +103,7 @@ class Update(NamedTuple):
     score: Score | None = None
     finish: Finish | None = None
     prompt: PromptReport | None = None
+
+    def __reduce__(self) -> tuple[type["Update"], tuple[object, ...]]:
+        """One is pickled for every token, and a named tuple's default way of doing that is slower."""
+        return Update, self[:]

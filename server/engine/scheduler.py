@@ -10,12 +10,12 @@ first, and the one with the most gives way.
 from collections import Counter, OrderedDict, deque
 
 from ...model.batch import Capacity
-from .blocks import BlockPool
+from .cache import BlockPool, CachedPrefix
 from .plan import Drafts, Plan
 from .sequence import Sequence
 
-WORTH_WAITING = 8  # tokens that another sequence is about to compute
-MOST_COMPARED = 10_000  # blocks that one step may search or take for the sequences that it admits
+TOKENS_WORTH_WAITING_FOR = 8  # if another sequence is about to compute this many of a newcomer's, it waits for them
+MAX_ADMISSION_BLOCKS = 10_000  # that one step may search or take for the sequences that it admits
 
 
 class Scheduler:
@@ -25,127 +25,179 @@ class Scheduler:
         self.waiting: OrderedDict[int, deque[Sequence]] = OrderedDict()  # by group, oldest first
         self.running: list[Sequence] = []  # oldest first
         self.num_running: Counter[int] = Counter()  # by group
-        self.shut_out: int | None = None  # the group that found no room in the last step
-        self.num_preemptions = 0
+        self.blocked_group: int | None = None  # the one that found no room in the last step
         self.is_decoders_turn = False
+        self.num_preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.setdefault(sequence.group, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if not sequence.blocks:
+        if sequence.block_table:
+            self._stop_running(sequence)
+        else:
             self._stop_waiting(sequence)
-            return
+
+    def schedule(self, drafts: Drafts, max_rows: int | None = None) -> Plan:
+        """Plan the next step. The drafts, with every running sequence's other rows, must fit in it."""
+        if self.blocked_group is not None:
+            self._make_room_for(self.blocked_group)
+        self._reserve_blocks()
+        if max_rows is None or max_rows > self.capacity.max_rows:
+            max_rows = self.capacity.max_rows
+        if self.capacity.has_encoder:
+            return self._schedule_with_encoder(drafts, max_rows)
+        plan = self._plan_running(drafts, max_rows)
+        self.blocked_group = self._admit(plan) if self.waiting else None
+        return plan
+
+    def _schedule_with_encoder(self, drafts: Drafts, max_rows: int) -> Plan:
+        """New inputs are encoded in steps of their own, which alternate with the decoder's while both have work."""
+        if not self.is_decoders_turn:
+            plan = Plan(self.capacity.max_rows, encodes=True)
+            self.blocked_group = self._admit(plan)
+            if plan.chunks:
+                self.is_decoders_turn = plan.num_samples == 0  # an input that has its result needs no decoder
+                return plan
+        self.is_decoders_turn = False
+        return self._plan_running(drafts, max_rows)
+
+    # Running sequences
+
+    def _plan_running(self, drafts: Drafts, max_rows: int) -> Plan:
+        plan = Plan(max_rows)
+        for index, sequence in enumerate(self.running):
+            length = len(sequence.tokens)
+            if (length >= sequence.max_length or sequence.constraint) and sequence.tokens[-1] < 0:
+                continue  # the token in flight is its last, or one that its constraint must see first
+            if drafts and sequence in drafts and self.pool.reserve(sequence, length + len(drafts[sequence])):
+                plan.add(sequence, end=length)
+                plan.add_draft(drafts[sequence])
+            elif length - sequence.num_computed_tokens == 1:
+                plan.add(sequence, length)
+            else:
+                self._add_chunk(plan, sequence, later=self.running[index + 1 :])
+        return plan
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence, later: list[Sequence]) -> None:
+        """Add as many of a sequence's tokens as leave a row and a sample for each of the `later` ones."""
+        spare_rows = plan.max_rows - plan.num_rows - len(later)
+        spare_samples = self.capacity.max_samples - plan.num_samples - len(later)
+        num_uncomputed = len(sequence.tokens) - sequence.num_computed_tokens
+        if num_uncomputed > spare_rows and self._other_prompts_want_rows(sequence, later):
+            spare_rows //= 2
+        end_by_rows = sequence.num_computed_tokens + max(spare_rows, 1)
+        end_by_samples = sequence.next_sample_position - 1 + spare_samples
+        plan.add(sequence, end=min(len(sequence.tokens), end_by_rows, end_by_samples))
+
+    def _other_prompts_want_rows(self, sequence: Sequence, later: list[Sequence]) -> bool:
+        can_admit = self.blocked_group is None
+        if can_admit and any(group != sequence.group for group in self.waiting):
+            return True
+        return any(other.num_computed_tokens < other.num_prompt_tokens for other in later)
+
+    def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence)
         self.num_running[sequence.group] -= 1
         if not self.num_running[sequence.group]:
             del self.num_running[sequence.group]
 
-    def schedule(self, drafts: Drafts, max_rows: int | None = None) -> Plan:
-        """The drafts, with every running sequence's other rows, must fit in one step."""
-        self._make_room()
-        if self.capacity.has_encoder and not self.is_decoders_turn:  # steps alternate while both have work
-            self.shut_out = self._admit(plan := Plan(self.capacity.max_rows, encodes=True))
-            if plan.chunks:
-                self.is_decoders_turn = not plan.targets  # an input that has its result needs no decoder
-                return plan
-        self.is_decoders_turn = False
-        plan, running = Plan(min(max_rows or self.capacity.max_rows, self.capacity.max_rows)), self.running
-        for index, sequence in enumerate(running):
-            length = len(sequence.tokens)
-            if (length >= sequence.max_length or sequence.constraint) and sequence.tokens[-1] < 0:
-                continue  # the token in flight is its last, or one that its grammar must see first
-            if sequence in drafts and self.pool.grow(sequence, length + len(drafts[sequence])):
-                plan.add(sequence, length)
-                plan.add_draft(sequence, drafts[sequence])
-            elif length - sequence.num_computed == 1:
-                plan.add(sequence, length)
-            else:
-                self._add_chunk(plan, sequence, running[index + 1 :])
-        if not self.capacity.has_encoder:
-            self.shut_out = self._admit(plan) if self.waiting else None
-        return plan
+    # Preemption
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence, later: list[Sequence]) -> None:
-        """Leave a row and a sample for each later sequence. A long prompt leaves half the rows to other prompts."""
-        rows = plan.max_rows - len(plan.tokens) - len(later)
-        samples = self.capacity.max_samples - len(plan.targets) - len(later)
-        if len(sequence.tokens) - sequence.num_computed > rows:
-            others_wait = self.shut_out is None and any(group != sequence.group for group in self.waiting)
-            if others_wait or any(each.num_computed < each.num_prompt for each in later):
-                rows //= 2
-        plan.add(
-            sequence,
-            min(len(sequence.tokens), sequence.num_computed + max(rows, 1), sequence.next_scored - 1 + samples),
-        )
-
-    def _make_room(self) -> None:
-        """Give every running sequence blocks for its tokens. The oldest is never preempted, and always fits."""
-        size, shut_out = self.capacity.block_size, self.shut_out
-        most = max(self.num_running.values(), default=0) if shut_out in self.waiting else 0
-        if shut_out is not None and most > self.num_running[shut_out] + 1:
+    def _make_room_for(self, group: int) -> None:
+        """Preempt for a waiting group, but only if that leaves the groups more even than they were."""
+        if group in self.waiting and max(self.num_running.values(), default=0) > self.num_running[group] + 1:
             self._preempt()
-        for sequence in [each for each in self.running if len(each.tokens) > len(each.blocks) * size]:
-            while sequence.blocks and not self.pool.grow(
-                sequence, min(len(sequence.tokens), self.capacity.max_context)
-            ):
+
+    def _reserve_blocks(self) -> None:
+        """Give every running sequence blocks for its tokens. The oldest is never preempted, and always fits."""
+        size = self.capacity.block_size
+        outgrown = [sequence for sequence in self.running if len(sequence.tokens) > len(sequence.block_table) * size]
+        for sequence in outgrown:
+            length = min(len(sequence.tokens), self.capacity.max_context)
+            while sequence.block_table and not self.pool.reserve(sequence, length):  # it may itself be preempted
                 self._preempt()
 
     def _preempt(self) -> None:
+        """Send the youngest sequence of the largest group back to the front of the queue."""
         victim = max(reversed(self.running), key=lambda sequence: self.num_running[sequence.group])
-        self.remove(victim)
+        self._stop_running(victim)
         self.waiting.setdefault(victim.group, deque()).appendleft(victim)
         self.waiting.move_to_end(victim.group, last=False)
         self.num_preemptions += 1
 
+    # Waiting sequences
+
     def _admit(self, plan: Plan) -> int | None:
-        """Return the group that there was no room for, if any."""
-        most, deferred = self.capacity.max_samples, set[int]()
-        under_way = {upcoming(s, s.num_published) for s in self.running if s.num_published < s.num_prompt}
-        compared_before, num_taken = self.pool.num_compared, 0
-        while sequence := self._next_waiting(deferred):
-            if self.pool.num_compared - compared_before + num_taken > MOST_COMPARED:
+        """Start waiting sequences until the step is full. If one finds no room, which may last, return its group."""
+        work_under_way = {
+            upcoming_work(sequence, sequence.num_published_tokens)
+            for sequence in self.running
+            if sequence.num_published_tokens < sequence.num_prompt_tokens
+        }
+        deferred_groups: set[int] = set()  # they wait for some of that work, and their places are kept
+        num_searched_before = self.pool.num_searched
+        num_blocks_taken = 0
+        while sequence := self._next_waiting(deferred_groups):
+            num_searched = self.pool.num_searched - num_searched_before
+            if num_searched + num_blocks_taken > MAX_ADMISSION_BLOCKS:
                 return None
-            if len(self.running) + len(deferred) >= most:
-                return None if deferred else sequence.group
-            fewest_rows = sequence.request.num_input or 1
-            if len(plan.tokens) + fewest_rows > plan.max_rows or len(plan.targets) >= most or sequence.tokens[-1] < 0:
+            if len(self.running) + len(deferred_groups) >= self.capacity.max_samples:
+                return None if deferred_groups else sequence.group
+            if not self._can_join(plan, sequence):
                 return None
-            prefix = self.pool.find_prefix(sequence, sequence.next_scored - 1)
-            ahead = upcoming(sequence, prefix.length)
-            if ahead in under_way and prefix.length + WORTH_WAITING < sequence.next_scored and not plan.encodes:
-                deferred.add(sequence.group)
+
+            # The row before its first sample must be computed, for its logits.
+            prefix = self.pool.find_prefix(sequence, max_length=sequence.next_sample_position - 1)
+            work = upcoming_work(sequence, prefix.length)
+            could_reuse_work = prefix.length + TOKENS_WORTH_WAITING_FOR < sequence.next_sample_position
+            if work in work_under_way and could_reuse_work and not plan.encodes:
+                deferred_groups.add(sequence.group)
                 continue
+
             if not self.pool.admit(sequence, prefix, plan.copies):
                 return sequence.group
-            num_taken += len(sequence.blocks)
-            self._stop_waiting(sequence)
-            self.running.append(sequence)
-            self.num_running[sequence.group] += 1
-            under_way.add(ahead)
-            sequence.note_admission(prefix.length)
-            if plan.encodes:
-                plan.add(sequence, sequence.request.num_input)
-            else:
-                self._add_chunk(plan, sequence, [])
+            self._start_running(plan, sequence, prefix)
+            work_under_way.add(work)
+            num_blocks_taken += len(sequence.block_table)
         return None
 
-    def _next_waiting(self, skipped: set[int]) -> Sequence | None:
+    def _next_waiting(self, skipped_groups: set[int]) -> Sequence | None:
+        """The first in the queue of the group with the fewest running sequences; of the oldest such group."""
         chosen = None
         for group in self.waiting:
-            if group not in skipped and (chosen is None or self.num_running[group] < self.num_running[chosen]):
+            if group in skipped_groups:
+                continue
+            if chosen is None or self.num_running[group] < self.num_running[chosen]:
                 chosen = group
-                if not self.num_running[group]:
+                if not self.num_running[group]:  # no other can have fewer
                     break
         return None if chosen is None else self.waiting[chosen][0]
 
+    def _can_join(self, plan: Plan, sequence: Sequence) -> bool:
+        if sequence.tokens[-1] < 0:  # it was preempted with a token in flight
+            return False
+        min_rows = sequence.request.num_input or 1  # an encoder's input is computed whole
+        return plan.num_rows + min_rows <= plan.max_rows and plan.num_samples < self.capacity.max_samples
+
+    def _start_running(self, plan: Plan, sequence: Sequence, prefix: CachedPrefix) -> None:
+        self._stop_waiting(sequence)
+        self.running.append(sequence)
+        self.num_running[sequence.group] += 1
+        sequence.note_admission(num_cached_tokens=prefix.length)
+        if plan.encodes:
+            plan.add(sequence, end=sequence.request.num_input)
+        else:
+            self._add_chunk(plan, sequence, later=[])
+
     def _stop_waiting(self, sequence: Sequence) -> None:
-        self.waiting[sequence.group].remove(sequence)
-        if not self.waiting[sequence.group]:
+        queue = self.waiting[sequence.group]
+        queue.remove(sequence)
+        if not queue:
             del self.waiting[sequence.group]
 
 
-def upcoming(sequence: Sequence, start: int) -> tuple[int, ...]:
-    """Equal for two sequences that would next compute the same thing."""
-    return sequence.request.tenant, start, *sequence.tokens[start : start + WORTH_WAITING]
+def upcoming_work(sequence: Sequence, start: int) -> tuple[int, ...]:
+    """A key that is equal for two sequences that would compute the same next few tokens from `start`."""
+    return (sequence.request.tenant, start, *sequence.tokens[start : start + TOKENS_WORTH_WAITING_FOR])

@@ -7,8 +7,9 @@ import zlib
 import numpy as np
 import pytest
 
+from redpoll.model.arithmetic import ceil_div
 from redpoll.model.batch import Capacity, Result
-from redpoll.server.engine.blocks import Block
+from redpoll.server.engine.cache import Block
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.protocol import Request, Sampling
 from support.engines import always_drafting, run, tokens_of
@@ -34,10 +35,15 @@ class Rough(list):
 
 
 class AuditingBackend:
+    """A token is drawn by the digest of all before it. With `skew`, or in a rough step, one in five is wrong."""
+
     def __init__(self, capacity, overlaps=False, skew=False):
-        self.capacity, self.overlaps, self.skew = capacity, overlaps, skew
+        self.capacity = capacity
+        self.overlaps = overlaps
+        self.skew = skew
         self.cache = [[None] * capacity.block_size for _ in range(capacity.num_blocks)]  # each slot's whole prefix
-        self.num_rows, self.drawn = 0, []
+        self.num_rows = 0
+        self.drawn = []
 
     def launch(self, batch):
         assert 0 < len(batch.tokens) <= self.capacity.max_rows
@@ -45,7 +51,8 @@ class AuditingBackend:
         self.num_rows += len(batch.tokens)
         for source, target in batch.copies:
             self.cache[target] = list(self.cache[source])
-        size, prefixes = self.capacity.block_size, []
+        size = self.capacity.block_size
+        prefixes = []  # by row
 
         def block(row, position):
             return self.cache[batch.block_tables[batch.table_starts[row] + position // size]]
@@ -59,18 +66,22 @@ class AuditingBackend:
                 assert block(row, at)[at % size] == prefixes[row][: at + 1]
                 assert batch.is_rough or not isinstance(block(row, at)[at % size], Rough)
         digests = np.array([digest(prefixes[row]) for row in batch.sample_rows], np.int64)
-        self.drawn = np.where(
-            batch.targets < 0, (digests + (self.skew or batch.is_rough) * (digests % 5 == 0)) % VOCAB, batch.targets
-        ).tolist()
-        result = Result(np.array(self.drawn), digests.astype(float), *np.zeros((2, len(digests), 0)))
+        tokens = digests % VOCAB
+        if self.skew or batch.is_rough:
+            tokens = np.where(digests % 5 == 0, (tokens + 1) % VOCAB, tokens)
+        self.drawn = np.where(batch.targets < 0, tokens, batch.targets).tolist()
+        no_top = np.zeros((len(digests), 0))
+        result = Result(np.array(self.drawn), logprobs=digests.astype(float), top_tokens=no_top, top_logprobs=no_top)
         return lambda: result
 
 
 def engine_with(overlaps=False, speculate=False, draft=False, **sizes):
     sizes = {"max_context": 200, "block_size": 16, "num_blocks": 100, "max_rows": 64, "max_samples": 16} | sizes
-    draft = AuditingBackend(Capacity(30, 4, 12, 16, 16), skew=True) if draft else None
+    small = Capacity(max_context=30, block_size=4, num_blocks=12, max_rows=16, max_samples=16)
+    draft = AuditingBackend(small, skew=True) if draft else None
     engine = Engine(AuditingBackend(Capacity(**sizes), overlaps), VOCAB, speculate, draft)
-    engine.cost.smooth_rows, engine.cost.observe = 1000, lambda rows, seconds: None
+    engine.cost.smooth_rows = 1000
+    engine.cost.observe = lambda rows, seconds: None
     return engine
 
 
@@ -89,13 +100,14 @@ def random_request(generator, index, earlier):
 @pytest.mark.parametrize("seed", range(150))
 def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
     generator = random.Random(seed)
-    size, rows = generator.choice([1, 4, 16]), generator.choice([1, 5, 64])
-    blocks = -(-40 // size) * generator.choice([1, 2, 8])
+    size = generator.choice([1, 4, 16])
+    rows = generator.choice([1, 5, 64])
+    blocks = ceil_div(40, size) * generator.choice([1, 2, 8])
     samples = min(rows, generator.choice([2, 16]))
     engine = engine_with(
         overlaps,
-        True,
-        seed % 3 == 1,
+        speculate=True,
+        draft=seed % 3 == 1,
         has_rough_steps=seed % 3 == 2,
         max_context=40,
         block_size=size,
@@ -104,28 +116,35 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
         max_samples=samples,
     )
     cost = always_drafting(engine).cost
-    pool, requests, updates, aborted, texts = engine.scheduler.pool, [], {}, set(), [[]]
+    pool = engine.scheduler.pool
+    requests = []
+    updates = {}
+    aborted = set()
+    texts = [[]]
     for _ in range(20_000):
         while len(requests) < 40 and generator.random() < 0.4:
-            requests.append(request := random_request(generator, len(requests), texts))
+            request = random_request(generator, len(requests), texts)
+            requests.append(request)
             texts.append(request.prompt + continuation(request))
             engine.add(request)
         if requests and generator.random() < 0.03:
-            aborted.add(victim := generator.choice(requests).id)
+            victim = generator.choice(requests).id
+            aborted.add(victim)
             engine.abort(victim)
         if generator.random() < 0.2:
             cost.per_row = generator.choice([0.02, 10])
         for update in engine.step():
             updates.setdefault(update.id, []).append(update)
-        held = [block for sequence in engine.scheduler.running for block in sequence.blocks]
-        assert [block.holders for block in pool.blocks] == [held.count(block.id) for block in pool.blocks]
+        held = [block for sequence in engine.scheduler.running for block in sequence.block_table]
+        assert [block.ref_count for block in pool.blocks] == [held.count(block.id) for block in pool.blocks]
         if len(requests) == 40 and not engine.busy:
             break
     assert not engine.busy
     assert pool.num_held == 0
-    assert not (engine.speculator.model and engine.speculator.model.pool.num_held)
+    assert not (engine.speculator.drafter and engine.speculator.drafter.pool.num_held)
     for request in requests:
-        found, expected = updates.get(request.id, []), continuation(request) or [None]
+        found = updates.get(request.id, [])
+        expected = continuation(request) or [None]
         assert tokens_of(found) == (expected[: len(found)] if request.id in aborted else expected)
         if found and request.score_prompt:
             prefixes = [request.prompt[:end] for end in range(1, len(request.prompt))]
@@ -135,7 +154,8 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_large_request_is_not_starved_by_endless_small_ones(seed, overlaps):
-    generator, engine = random.Random(seed), engine_with(overlaps, num_blocks=13)
+    generator = random.Random(seed)
+    engine = engine_with(overlaps, num_blocks=13)
     for step in range(600):
         engine.add(Request(step + 1, generator.choices(range(VOCAB), k=generator.randrange(1, 20)), 10))
         if step == 20:
@@ -147,14 +167,16 @@ def test_a_large_request_is_not_starved_by_endless_small_ones(seed, overlaps):
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_requests_that_arrive_together_compute_their_prefix_once(overlaps):
-    engine, prompt = engine_with(overlaps), random.Random(0).choices(range(VOCAB), k=150)
+    engine = engine_with(overlaps)
+    prompt = random.Random(0).choices(range(VOCAB), k=150)
     replies = run(engine, [Request(index, prompt, 1) for index in range(8)])
     assert engine.backend.num_rows == 150 + 7
     assert [updates[0].prompt.num_cached for updates in replies] == [0] + [149] * 7
 
 
 def test_a_later_turn_reuses_the_reply_to_the_last_token():
-    engine, first = engine_with(), Request(0, [1] * 21, 30)
+    engine = engine_with()
+    first = Request(0, [1] * 21, 30)
     run(engine, [first])
     [[update]] = run(engine, [Request(1, first.prompt + continuation(first) + [2, 2], 1)])
     assert update.prompt.num_cached == 50
@@ -201,7 +223,8 @@ def test_a_long_prompt_does_not_starve_a_short_one():
 
 
 def test_requests_that_wait_for_a_prefix_do_not_search_it_again_at_every_step(monkeypatch):
-    searches, closest_child = [], Block.closest_child
+    searches = []
+    closest_child = Block.closest_child
     monkeypatch.setattr(Block, "closest_child", lambda *given: searches.append(1) or closest_child(*given))
     engine = engine_with(max_context=1300, block_size=4, num_blocks=400, max_rows=8, max_samples=8)
     prompt = random.Random(0).choices(range(VOCAB), k=1200)
@@ -212,19 +235,24 @@ def test_requests_that_wait_for_a_prefix_do_not_search_it_again_at_every_step(mo
 class SlowConstraint:
     """It allows every token, and each mask takes a second by the engine's clock."""
 
-    masks, num_taken, is_complete = [None] * 100, 0, False
+    masks = [None] * 100
+    num_taken = 0
+    is_complete = False
 
     def __init__(self, clock):
         self.clock = clock
 
     def advance(self, token):
-        self.clock[0] += token is not None
+        if token is not None:
+            self.clock[0] += 1
         return []
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_slow_masks_take_turns_and_hold_up_no_other_request(monkeypatch, overlaps):
-    clock, engine, updates = [0], engine_with(overlaps), []
+    clock = [0]
+    engine = engine_with(overlaps)
+    updates = []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     requests = [Request(index, [index % 3, 1], 6) for index in range(9)]
     for request in requests:

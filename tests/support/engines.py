@@ -23,8 +23,8 @@ def load(model, backend="cpu", speculate=True, draft=None, **options):
 
 def always_drafting(engine, with_model=True):
     """Make rows look nearly free, so that whether there are drafts does not depend on the clock."""
-    cost, model = engine.cost, engine.speculator.model if with_model else None
-    engine.speculator.model = model
+    cost, model = engine.cost, engine.speculator.drafter if with_model else None
+    engine.speculator.drafter = model
     if model:
         model.cost.observe = lambda rows, seconds: None
     cost.floor, cost.per_row, cost.observe = 1.0, 0.02, lambda rows, seconds: None
