@@ -8,20 +8,30 @@ from ...model.checkpoint.pooling import Pooling, read_pooling
 from ...model.errors import StartupError
 from ...model.tokenizer.tokenizer import Tokenizer
 from .generation_config import GenerationConfig
-from .template import ChatTemplate, read_sources
-from .tools import GENERIC_MARKERS
+from .template import ChatTemplate
+from .template_files import read_sources
+from .tool_prompts import GENERIC_MARKERS
 
 
 class TextProfile:
     def __init__(self, folder: Folder, chat_template: Path | None = None) -> None:
         self.folder = folder
-        sources, has_encoder = read_sources(folder, chat_template), model_type_of(folder) == "t5"
-        self.tokenizer = tokenizer = Tokenizer(folder, "".join([*sources.values(), GENERIC_MARKERS]))
-        self.template = ChatTemplate(sources, tokenizer, has_turns=not has_encoder)
-        self.pooling = Pooling() if generates(folder) else read_pooling(folder)
-        self.end_tokens = frozenset(tokenizer.ids_of("eos_token"))
-        self.empty_prompt = (tokenizer.ids_of("bos_token") or tokenizer.ids_of("eos_token") or [0])[:1]
-        self.generation = GenerationConfig.read(folder) if generates(folder) else GenerationConfig.model_construct()
+        sources = read_sources(folder, chat_template)
+        has_encoder = model_type_of(folder) == "t5"
+        self.tokenizer = Tokenizer(folder, templates="".join([*sources.values(), GENERIC_MARKERS]))
+        self.template = ChatTemplate(sources, self.tokenizer, has_turns=not has_encoder)
+
+        start_tokens = self.tokenizer.ids_of("bos_token")
+        end_tokens = self.tokenizer.ids_of("eos_token")
+        self.end_tokens = frozenset(end_tokens)
+        self.empty_prompt = (start_tokens or end_tokens or [0])[:1]  # a model needs a token to start from
+
+        if generates(folder):
+            self.pooling = Pooling()
+            self.generation = GenerationConfig.read(folder)
+        else:
+            self.pooling = read_pooling(folder)
+            self.generation = GenerationConfig.model_construct()
         self.defaults = self.generation.sampling_defaults(has_encoder)
 
     @cached_property
@@ -31,14 +41,19 @@ class TextProfile:
 
 
 def read_texts(folders: list[Folder], chat_template: Path | None) -> list[TextProfile]:
-    """`chat_template` is for the first model that generates."""
+    """A profile for each folder. `chat_template` is for the first model that generates."""
     first = next((index for index, folder in enumerate(folders) if generates(folder)), None)
     if chat_template and first is None:
         raise StartupError("--chat-template needs a model that generates text")
-    return [TextProfile(folder, chat_template if index == first else None) for index, folder in enumerate(folders)]
+    profiles = []
+    for index, folder in enumerate(folders):
+        replacement = chat_template if index == first else None
+        profiles.append(TextProfile(folder, replacement))
+    return profiles
 
 
 def generates(folder: Folder) -> bool:
+    """Whether the model writes text, where the others embed or rerank."""
     return model_type_of(folder) != "bert"
 
 

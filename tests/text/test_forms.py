@@ -134,7 +134,7 @@ def test_the_format_is_found_from_the_template():
     assert find_tool_format("{% if tools %}<tool_call>") == HERMES
     assert find_tool_format('{{ tools }} ipython "parameters": ') == LLAMA
     assert find_tool_format("{{ tools }}[TOOL_CALLS][") == MISTRAL
-    assert find_tool_format("{{ tools }}[TOOL_CALLS] [").first.startswith(" [")
+    assert find_tool_format("{{ tools }}[TOOL_CALLS] [").before_name.startswith(" [")
     assert find_tool_format("{{ tools }}<tool_call><function=") == find_tool_format("{{ messages }}") == GENERIC
     prompts = ["assistant\n", "assistant\n<think>\n", "<think>\n\n</think>\n\n"]
     assert list(map(reasoning_after, prompts)) == ["maybe", "begun", "no"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pydantic_core import from_json, to_json
 
 from ...text.form import ReplyForm, reasoning_after
-from ...text.json_schema import takes_no_keys, types_of
+from ...text.schema.keywords import takes_no_keys, types_of
 from ...text.template import TemplateRefusal
 from ..errors import ApiError
 from ..record import RequestRecord

@@ -10,8 +10,10 @@ from ....model.tokenizer.tokenizer import Tokenizer
 from ...engine.grammar import find_fault
 from ...text.form import ReplyForm
 from ...text.grammar import write_grammar
-from ...text.json_schema import InvalidSchema, measure, missing_characters
-from ...text.loose_schema import Detail
+from ...text.json_values import measure
+from ...text.schema.detail import Detail
+from ...text.schema.keywords import InvalidSchema
+from ...text.schema.vocabulary import missing_characters
 from ..errors import ApiError
 from ..limits import KIB, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_SCHEMA_OBJECTS
 from ..request.fields import Json
@@ -88,7 +90,7 @@ def check_vocabulary(form: ReplyForm, tokenizer: Tokenizer, format_param: str) -
     """A vocabulary with no bytes in it, such as T5's, may lack some of JSON's characters."""
     refuse_missing(missing_characters(form.schema, tokenizer.lacks), format_param)
     if form.tools:
-        call_punctuation = form.tool_format.middle + "{}"
+        call_punctuation = form.tool_format.after_name + "{}"
         refuse_missing(set(filter(tokenizer.lacks, call_punctuation)), "tools")
 
 
