@@ -12,7 +12,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-MORE_TEMPLATES = "additional_chat_templates"
+MORE_TEMPLATES = "additional_chat_templates"  # a folder
 TOKENIZER_FILES = {
     "tokenizer.json",
     "vocab.json",
@@ -34,10 +34,12 @@ class AdaptedFolder:
     base: Path
 
     def __truediv__(self, name: str) -> Path:
+        """The adapter's file if it has one, or else the base's. The shape of the model is always the base's."""
         if name in TOKENIZER_FILES and has_tokenizer(self.adapter):  # two tokenizers' files must not mix
             return self.adapter / name
-        is_own = name != "config.json" and (self.adapter / name).exists()
-        return (self.adapter if is_own else self.base) / name
+        if name != "config.json" and (self.adapter / name).exists():
+            return self.adapter / name
+        return self.base / name
 
     def __str__(self) -> str:
         return str(self.adapter)
@@ -51,15 +53,24 @@ def has_tokenizer(folder: Folder) -> bool:
 
 
 def weight_names(folder: Folder, on_hub: Container[str] = ()) -> list[str]:
-    """The files that hold the weights, whether or not they are there."""
-    name = read_json(folder / "config.json").get("transformers_weights")
-    name = str(name or (WEIGHTS if WEIGHTS in on_hub or (folder / WEIGHTS).exists() else WEIGHTS_INDEX))
-    names = [name]
-    if name.endswith(".json"):
-        names = sorted(set(read_json(folder / name).get("weight_map", {}).values())) or [WEIGHTS]
-    if any(Path(each).name != each for each in names):
+    """The files that hold the weights, whether or not they are there. `on_hub` names the files that can be fetched."""
+    entry = weights_entry(folder, on_hub)
+    names = [entry]
+    if entry.endswith(".json"):
+        shards = read_json(folder / entry).get("weight_map", {}).values()
+        names = sorted(set(shards)) or [WEIGHTS]  # with no index either, the usual file is the one that is missing
+    if any(Path(name).name != name for name in names):
         raise StartupError(f"{folder} names a file of weights outside its folder")
     return names
+
+
+def weights_entry(folder: Folder, on_hub: Container[str]) -> str:
+    """The file that transformers would open first: the weights themselves, or the index of their shards."""
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        return str(named)
+    if WEIGHTS in on_hub or (folder / WEIGHTS).exists():
+        return WEIGHTS
+    return WEIGHTS_INDEX
 
 
 def read_text(path: Path) -> str:
@@ -70,7 +81,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
-    """Return the object in a JSON file, or an empty one if there is no such file."""
+    """The dict or list, as `kind` says, that a JSON file holds. It is empty if there is no such file."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:

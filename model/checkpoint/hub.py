@@ -1,4 +1,7 @@
-"""Models on the Hugging Face hub, kept in its usual cache. Other programs leave parts of snapshots there too."""
+"""Models on the Hugging Face hub, kept in its usual cache. Other programs leave parts of snapshots there too.
+
+huggingface_hub is imported within each function, so that a model in a local folder loads without it.
+"""
 
 import glob
 import logging
@@ -11,14 +14,22 @@ from .pooling import module_paths
 
 log = logging.getLogger("redpoll.hub")
 
-# All that is read but the weights.
+# Patterns for all the files that are read, but for the weights.
 SIDE_FILES = [
-    *("config.json", "generation_config.json", "*.safetensors.index.json", ADAPTER_CONFIG),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*Pooling/config.json"),
+    "config.json",
+    "generation_config.json",
+    "*.safetensors.index.json",
+    ADAPTER_CONFIG,
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*Pooling/config.json",
     *sorted(TOKENIZER_FILES),
     f"{MORE_TEMPLATES}/*.jinja",
 ]
-OTHER_FOLDERS = ["*/*.index.json", "*/*/*"]  # a pattern's star matches slashes too
+# A star matches slashes too, so those patterns would also fetch from the folders of a model's other variants.
+OTHER_FOLDERS = ["*/*.index.json", "*/*/*"]
+NO_SUCH_MODEL_STATUSES = (401, 403, 404)  # the hub does not tell a private model from one that does not exist
 
 
 @dataclass(frozen=True)
@@ -30,13 +41,17 @@ class Snapshot:
     names: list[str]  # of the commit's files, downloaded or not
 
     def download(self, names: list[str]) -> None:
-        if missing := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
-            from huggingface_hub import snapshot_download
+        """Fetch those of the files that are not in the cache yet."""
+        patterns = [glob.escape(name) for name in names if not (self.folder / name).exists()]
+        if not patterns:
+            return
+        from huggingface_hub import snapshot_download
 
-            try:
-                snapshot_download(self.repository, revision=self.folder.name, allow_patterns=missing)
-            except OSError as error:
-                raise StartupError(f"{missing[0]} of {self.repository} is not cached, and {reason_of(error)}") from None
+        commit = self.folder.name
+        try:
+            snapshot_download(self.repository, revision=commit, allow_patterns=patterns)
+        except OSError as error:
+            raise StartupError(f"{patterns[0]} of {self.repository} is not cached, and {reason_of(error)}") from None
 
 
 class NotOnHub(Exception):
@@ -44,29 +59,12 @@ class NotOnHub(Exception):
 
 
 def open_snapshot(repository: str, revision: str | None) -> Snapshot:
-    """The network is used unless the cache has the commit's list of files, and every side file in that list."""
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, utils
-
-    def side_files(offline: bool) -> Path:
-        patterns = {"allow_patterns": SIDE_FILES, "ignore_patterns": OTHER_FOLDERS}
-        return Path(snapshot_download(repository, revision=revision, local_files_only=offline, **patterns))  # type: ignore[call-overload]
-
-    def listing() -> list[str]:
-        try:
-            return [file.path for file in get_cached_repo_tree(repository, revision=revision)]
-        except errors.CachedRepoTreeNotFoundError:
-            return []
+    from huggingface_hub import errors
 
     try:
-        try:
-            folder = side_files(offline=bool(listing()))
-        except errors.LocalEntryNotFoundError:
-            if not listing():
-                raise
-            folder = side_files(offline=False)
+        folder = fetch_side_files(repository, revision)
     except errors.IncompleteSnapshotError as error:
-        wanted = utils.filter_repo_objects(listing(), allow_patterns=SIDE_FILES, ignore_patterns=OTHER_FOLDERS)
-        missing = ", ".join(name for name in wanted if not Path(error.snapshot_path, name).exists())
+        missing = ", ".join(missing_side_files(repository, revision, Path(error.snapshot_path)))
         raise StartupError(f"the cached copy of {repository} lacks {missing}, and the hub cannot be reached") from None
     except errors.GatedRepoError:
         raise StartupError(f"{repository} is gated: accept its terms on the hub and set HF_TOKEN") from None
@@ -74,40 +72,91 @@ def open_snapshot(repository: str, revision: str | None) -> Snapshot:
         raise StartupError(f"{repository} has no revision {revision}") from None
     except (errors.HFValidationError, OSError) as error:
         raise NotOnHub(reason_of(error)) from None
-    if not (names := listing()):
+    names = cached_listing(repository, revision)
+    if not names:
         check_unlisted(repository, folder)
-    return Snapshot(repository, folder, names or [path.name for path in folder.iterdir()])
+        names = [path.name for path in folder.iterdir()]
+    return Snapshot(repository, folder, names)
+
+
+def fetch_side_files(repository: str, revision: str | None) -> Path:
+    """The network is used unless the cache has the commit's list of files, and every side file in that list."""
+    from huggingface_hub import errors, snapshot_download
+
+    def fetch(offline: bool) -> Path:
+        folder = snapshot_download(
+            repository,
+            revision=revision,
+            local_files_only=offline,
+            allow_patterns=SIDE_FILES,
+            ignore_patterns=OTHER_FOLDERS,
+        )
+        return Path(folder)
+
+    try:
+        return fetch(offline=bool(cached_listing(repository, revision)))
+    except errors.LocalEntryNotFoundError:
+        if not cached_listing(repository, revision):  # so it was the network that failed
+            raise
+        return fetch(offline=False)
+
+
+def cached_listing(repository: str, revision: str | None) -> list[str]:
+    """The names of all the commit's files, or none if the cache does not have that list."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return [file.path for file in get_cached_repo_tree(repository, revision=revision)]
+    except errors.CachedRepoTreeNotFoundError:
+        return []
+
+
+def missing_side_files(repository: str, revision: str | None, folder: Path) -> list[str]:
+    from huggingface_hub.utils import filter_repo_objects
+
+    names = cached_listing(repository, revision)
+    side_files = filter_repo_objects(names, allow_patterns=SIDE_FILES, ignore_patterns=OTHER_FOLDERS)
+    return [name for name in side_files if not (folder / name).exists()]
 
 
 def check_unlisted(repository: str, folder: Path) -> None:
-    """With no list of files, all that is known is which ones another program fetched, or was told are not there."""
+    """Refuse a snapshot that may lack a file which would change the model's answers, or warn if that is unlikely.
+
+    With no list of files, all that is known is which ones another program fetched, or was told are not there.
+    """
     from huggingface_hub import try_to_load_from_cache
 
-    needed = ["config.json", "tokenizer_config.json"]
-    rare = [ADAPTER_CONFIG]
-    if read_json(folder / "config.json").get("model_type") == "bert":
-        needed.append("modules.json")
-    else:
-        needed.append("generation_config.json")
-        has_template = read_json(folder / "tokenizer_config.json").get("chat_template")
-        (rare if has_template else needed).append("chat_template.jinja")
-        rare.append(MORE_TEMPLATES)
-    if modules := module_paths(folder):
-        needed += ["sentence_bert_config.json", "config_sentence_transformers.json"]
-        needed += [f"{path}/config.json" for name, path in modules.items() if name.endswith("Pooling")]
+    def never_asked_for(names: list[str]) -> str:
+        unknown = [name for name in names if try_to_load_from_cache(repository, name, revision=folder.name) is None]
+        return ", ".join(unknown)
 
-    def unknown(names: list[str]) -> list[str]:
-        return [name for name in names if try_to_load_from_cache(repository, name, revision=folder.name) is None]
-
-    if missing := unknown(needed):
+    likely, unlikely = possible_side_files(folder)
+    if missing := never_asked_for(likely):
         raise StartupError(
-            f"the cached copy of {repository} may be missing {', '.join(missing)}, and the hub cannot be reached:"
+            f"the cached copy of {repository} may be missing {missing}, and the hub cannot be reached:"
             f" start once with a connection, or serve {folder} to take it as it is"
         )
-    if missing := unknown(rare):
-        log.warning(
-            "the hub cannot be reached, and the cached copy of %s may be missing %s", repository, ", ".join(missing)
-        )
+    if missing := never_asked_for(unlikely):
+        log.warning("the hub cannot be reached, and the cached copy of %s may be missing %s", repository, missing)
+
+
+def possible_side_files(folder: Path) -> tuple[list[str], list[str]]:
+    """The side files that a model of this kind is likely to have, and those that it might."""
+    likely = ["config.json", "tokenizer_config.json"]
+    unlikely = [ADAPTER_CONFIG]
+    if read_json(folder / "config.json").get("model_type") == "bert":
+        likely.append("modules.json")
+    else:
+        likely.append("generation_config.json")
+        if read_json(folder / "tokenizer_config.json").get("chat_template"):
+            unlikely.append("chat_template.jinja")
+        else:
+            likely.append("chat_template.jinja")
+        unlikely.append(MORE_TEMPLATES)
+    if modules := module_paths(folder):
+        likely += ["sentence_bert_config.json", "config_sentence_transformers.json"]
+        likely += [f"{path}/config.json" for name, path in modules.items() if name.endswith("Pooling")]
+    return likely, unlikely
 
 
 def reason_of(error: BaseException) -> str:
@@ -115,9 +164,11 @@ def reason_of(error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     cause = error.__cause__ or error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+    response = getattr(cause, "response", None)
+    status = getattr(response, "status_code", None)
+    if status in NO_SUCH_MODEL_STATUSES or isinstance(error, errors.HFValidationError):
         return "the hub has no such model or revision (a private one needs HF_TOKEN)"
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE forbids a download"
-    return "the download failed: " + (str(cause).strip() or type(cause).__name__).splitlines()[0]
+    message = str(cause).strip() or type(cause).__name__
+    return f"the download failed: {message.splitlines()[0]}"

@@ -7,23 +7,29 @@ from ..errors import StartupError
 from .folder import Folder, read_json
 
 # Keys of sentence_bert_config.json that pass arguments on, to the model or the tokenizer.
-ARGUMENTS = ["model_args", "model_kwargs", "config_args", "config_kwargs", "processing_kwargs"]
+MODEL_ARGUMENTS = ["model_args", "model_kwargs", "config_args", "config_kwargs", "processing_kwargs"]
 TOKENIZER_ARGUMENTS = ["tokenizer_args", "processor_kwargs"]
 HARMLESS_ARGUMENTS = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "add_pooling_layer"}
+SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
+MEAN_MODES = ("mean", "mean_tokens")
+FIRST_TOKEN_MODES = ("cls", "cls_token")
+MODE_FLAG_PREFIX = "pooling_mode_"
 
 
 @dataclass(frozen=True)
 class Pooling:
-    is_mean: bool = True  # else the first token's
-    normalizes: bool = False
-    max_tokens: int | None = None
+    """How a text is prepared, and how its tokens' vectors become one."""
+
+    is_mean: bool = True  # if not, the first token's vector is taken
+    normalizes: bool = False  # to length 1
+    max_tokens: int | None = None  # of a text
     lowers_case: bool = False
     prompt: str = ""  # goes before each text, or each query
     dimensions: int | None = None  # how many are kept, after normalizing
 
 
 def module_paths(folder: Folder) -> dict[str, str]:
-    """The folder of each module, by its class."""
+    """The folder of each module in the model's pipeline, by the last part of its class's name."""
     modules = read_json(folder / "modules.json", list)
     try:
         return {module["type"].rpartition(".")[2]: module["path"] for module in modules}
@@ -33,52 +39,72 @@ def module_paths(folder: Folder) -> dict[str, str]:
 
 def read_pooling(folder: Folder) -> Pooling:
     """With no modules.json, the library reads none of its other files, and takes the mean."""
-    max_tokens = read_json(folder / "tokenizer_config.json").get("model_max_length")
-    if not (modules := module_paths(folder)):
-        return Pooling(max_tokens=max_tokens)
-    if unknown := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+    tokenizer_limit = read_json(folder / "tokenizer_config.json").get("model_max_length")
+    modules = module_paths(folder)
+    if not modules:
+        return Pooling(max_tokens=tokenizer_limit)
+    if unknown := modules.keys() - SUPPORTED_MODULES:
         raise unsupported(f"module {min(unknown)}")
-    model = read_json(folder / "config_sentence_transformers.json")
-    prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name")) or ""
-    if not (model.get("activation_fn") or "Sigmoid").endswith(("Sigmoid", "Identity")):
-        raise unsupported(f"activation_fn {model['activation_fn']}")
-    transformer = read_json(folder / "sentence_bert_config.json")
+
+    model_config = read_json(folder / "config_sentence_transformers.json")
+    prompts = model_config.get("prompts") or {}
+    prompt = prompts.get(model_config.get("default_prompt_name")) or ""
+    activation = model_config.get("activation_fn")  # of a reranker's score
+    if activation and not activation.endswith(("Sigmoid", "Identity")):
+        raise unsupported(f"activation_fn {activation}")
+
+    transformer_config = read_json(folder / "sentence_bert_config.json")
+    mode = read_mode(folder, modules["Pooling"], has_prompt=bool(prompt)) if "Pooling" in modules else "mean"
+    check_transformer(transformer_config)
     return Pooling(
-        is_mean="Pooling" not in modules or read_mode(folder, modules["Pooling"], bool(prompt)) == "mean",
+        is_mean=mode in MEAN_MODES,
         normalizes="Normalize" in modules,
-        max_tokens=read_limit(transformer) or max_tokens,
-        lowers_case=bool(transformer.get("do_lower_case")),
+        max_tokens=read_limit(transformer_config) or tokenizer_limit,
+        lowers_case=bool(transformer_config.get("do_lower_case")),
         prompt=prompt,
-        dimensions=model.get("truncate_dim"),
+        dimensions=model_config.get("truncate_dim"),
     )
 
 
 def read_mode(folder: Folder, path: str, has_prompt: bool) -> str:
-    if not (config := read_json(folder / f"{path}/config.json")):
+    """How the Pooling module at `path` pools: one of MEAN_MODES or FIRST_TOKEN_MODES."""
+    config = read_json(folder / f"{path}/config.json")
+    if not config:
         raise StartupError(f"{folder} has no {path}/config.json, which its modules.json names")
     if has_prompt and not config.get("include_prompt", True):
         raise unsupported("include_prompt: false")
-    flagged = [key.removeprefix("pooling_mode_") for key, on in config.items() if "pooling_mode_" in key and on]
+    # Newer files name a mode or a list of them. Older ones have a flag for each.
+    flagged = [key.removeprefix(MODE_FLAG_PREFIX) for key, is_on in config.items() if MODE_FLAG_PREFIX in key and is_on]
     modes = config.get("pooling_mode") or flagged or "mean"
     mode = modes if isinstance(modes, str) else "+".join(modes)
-    if mode not in ("mean", "mean_tokens", "cls", "cls_token"):
+    if mode not in MEAN_MODES + FIRST_TOKEN_MODES:
         raise unsupported(f"{mode} pooling")
-    return mode.partition("_")[0]
+    return mode
 
 
-def read_limit(transformer: dict[str, Any]) -> int | None:
-    """The Transformer module's limit on tokens. Its other settings that would change a vector are refused."""
-    arguments = {name: value for key in TOKENIZER_ARGUMENTS for name, value in (transformer.get(key) or {}).items()}
-    limit = arguments.pop("model_max_length", None) or transformer.get("max_seq_length")
-    arguments |= {name: value for key in ARGUMENTS for name, value in (transformer.get(key) or {}).items()}
-    if unknown := arguments.keys() - HARMLESS_ARGUMENTS:
+def check_transformer(config: dict[str, Any]) -> None:
+    """Refuse the Transformer module's settings that would change a vector, but for its limit on tokens."""
+    tokenizer_arguments = arguments_under(TOKENIZER_ARGUMENTS, config).keys() - {"model_max_length"}
+    model_arguments = arguments_under(MODEL_ARGUMENTS, config).keys()
+    if unknown := (tokenizer_arguments | model_arguments) - HARMLESS_ARGUMENTS:
         raise unsupported(f"argument {min(unknown)}, in sentence_bert_config.json,")
-    if transformer.get("tokenizer_name_or_path"):
+    if config.get("tokenizer_name_or_path"):
         raise unsupported("tokenizer_name_or_path")
-    for modality, call in (transformer.get("modality_config") or {}).items():
+    for modality, call in (config.get("modality_config") or {}).items():
         if modality != "text" or call.get("method_output_name") not in ("last_hidden_state", "logits"):
             raise unsupported(f"modality_config for {modality}")
-    return limit
+
+
+def read_limit(config: dict[str, Any]) -> int | None:
+    """The Transformer module's limit on tokens."""
+    return arguments_under(TOKENIZER_ARGUMENTS, config).get("model_max_length") or config.get("max_seq_length")
+
+
+def arguments_under(keys: list[str], config: dict[str, Any]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for key in keys:
+        arguments |= config.get(key) or {}
+    return arguments
 
 
 def unsupported(setting: str) -> StartupError:

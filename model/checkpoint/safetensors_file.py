@@ -11,21 +11,23 @@ if TYPE_CHECKING:
     import torch
 
 # Opening a file parses its whole header, but its pages stay in memory for as long as it is open.
-BYTES_BEFORE_CLOSING = 16 << 20
+BYTES_BEFORE_CLOSING = 16 * 2**20
 
 
 class TensorFile:
+    """Each tensor's shape and dtype are known at once, without torch. Its values are read on demand."""
+
     def __init__(self, path: Path) -> None:
         from safetensors import SafetensorError, safe_open  # not at the top: random weights need only torch
 
         self.path = path
         self.handle: Any = None
-        self.bytes_read = 0
+        self.bytes_read = 0  # since the handle was opened
         try:
             with safe_open(path, "numpy") as file:  # which needs no torch
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-                self.shapes = {name: each.get_shape() for name, each in slices.items()}
-                self.dtypes = {name: each.get_dtype() for name, each in slices.items()}
+                self.shapes = {name: tensor.get_shape() for name, tensor in slices.items()}
+                self.dtypes = {name: tensor.get_dtype() for name, tensor in slices.items()}
         except FileNotFoundError:
             raise StartupError(f"{path} is missing: only safetensors weights are loaded") from None
         except (SafetensorError, OSError) as error:
@@ -34,7 +36,8 @@ class TensorFile:
     def read(self, name: str) -> torch.Tensor:
         from safetensors import safe_open
 
-        self.handle = self.handle or safe_open(self.path, "pt")
+        if self.handle is None:
+            self.handle = safe_open(self.path, "pt")
         tensor = self.handle.get_tensor(name)
         self.bytes_read += tensor.nbytes
         if self.bytes_read > BYTES_BEFORE_CLOSING:
@@ -43,4 +46,5 @@ class TensorFile:
 
     def close(self) -> None:
         """A tensor that was read keeps its own pages, and the next read opens the file again."""
-        self.handle, self.bytes_read = None, 0
+        self.handle = None
+        self.bytes_read = 0
