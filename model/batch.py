@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from .arithmetic import ceil_div
+
 Task = Literal["generate", "embed", "rerank"]
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 4096
@@ -64,7 +66,7 @@ def lone_batch(tokens: list[int], start: int, end: int, first_sampled: int, bloc
         tokens=np.array(tokens[start:end], np.int32),
         positions=np.arange(start, end, dtype=np.int32),
         table_starts=np.zeros(end - start, np.int32),
-        block_tables=np.arange(-(-end // block_size), dtype=np.int32),
+        block_tables=np.arange(ceil_div(end, block_size), dtype=np.int32),
         sequence_starts=np.array([0, end - start], np.int32),
         copies=[],
         sample_rows=sampled - start,
@@ -84,10 +86,14 @@ class Result(NamedTuple):
     top_logprobs: np.ndarray
     vectors: np.ndarray | None = None  # [sample, width], from a model with no decoder
 
+    def first(self, count: int) -> "Result":
+        return Result(self.tokens[:count], self.logprobs[:count], self.top_tokens[:count], self.top_logprobs[:count])
+
     @staticmethod
     def of_vectors(vectors: np.ndarray) -> "Result":
         nothing = np.zeros(len(vectors), np.int32)
-        return Result(nothing, (vectors * 0).sum(1), nothing, nothing, vectors)
+        nan_if_not_finite = (vectors * 0).sum(1)
+        return Result(nothing, nan_if_not_finite, nothing, nothing, vectors)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from redpoll.model.architectures import build_program
+from redpoll.model.architectures.build import build_program
 from redpoll.model.backends.cuda.backend import choose_capacity
 from redpoll.model.backends.resources import plan_capacity
 from redpoll.model.checkpoint.locate import find_model

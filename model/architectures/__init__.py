@@ -1,44 +1,38 @@
-"""Each architecture is a module whose `build` turns a checkpoint into a Program."""
+"""One short file for each family of models. Each turns a checkpoint into a Program, from the parts in shared/."""
 
-from __future__ import annotations
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import StartupError
 
-if TYPE_CHECKING:
-    from ..checkpoint.reader import Checkpoint
-    from ..program.builder import Program
-
-# From config.json's model_type to a module's name, so that a model can be checked without importing torch.
+# From config.json's model_type to "module.Class". They are named, so that a config can be checked without torch.
 ARCHITECTURES = {
-    "gpt2": "gpt2",
-    "gpt_bigcode": "bigcode",
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], "llama"),
-    **dict.fromkeys(["mixtral", "qwen3_moe"], "moe"),
-    "bert": "bert",
-    "t5": "t5",
+    "bert": "bert.Bert",
+    "gemma2": "gemma2.Gemma2",
+    "gemma3": "gemma3.Gemma3WithVision",
+    "gemma3_text": "gemma3.Gemma3",
+    "gpt2": "gpt2.Gpt2",
+    "gpt_bigcode": "bigcode.BigCode",
+    "gpt_neox": "gpt_neox.GptNeox",
+    "granite": "granite.Granite",
+    "llama": "llama.Llama",
+    "ministral": "mistral.Mistral",
+    "mistral": "mistral.Mistral",
+    "mixtral": "mixtral.Mixtral",
+    "olmo2": "olmo.Olmo2",
+    "olmo3": "olmo.Olmo3",
+    "phi3": "phi3.Phi3",
+    "qwen2": "qwen.Qwen2",
+    "qwen2_moe": "qwen_moe.Qwen2Moe",
+    "qwen3": "qwen.Qwen3",
+    "qwen3_moe": "qwen_moe.Qwen3Moe",
+    "smollm3": "smollm3.SmolLm3",
+    "t5": "t5.T5",
 }
 
 
-def architecture_of(config: dict[str, Any]) -> str:
+def model_type_of(config: dict[str, Any]) -> str:
+    """It refuses one that is not served."""
     model_type = str(config.get("model_type"))
     if model_type not in ARCHITECTURES:
         raise StartupError(f"the architecture {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[model_type]
-
-
-def with_aliases(config: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
-    """transformers takes some keys under a second name, which wins."""
-    return config | {key: config[alias] for alias, key in aliases.items() if alias in config}
-
-
-def build_program(checkpoint: Checkpoint) -> Program:
-    module = import_module(f"{__name__}.{architecture_of(checkpoint.config)}")
-    try:
-        return module.build(checkpoint)
-    except KeyError as error:
-        raise StartupError(f"config.json lacks {error}") from None
-    except (TypeError, ZeroDivisionError, IndexError, AttributeError) as error:
-        raise StartupError(f"config.json holds a value of the wrong kind: {error}") from None
+    return model_type

@@ -1,60 +1,69 @@
 """BERT, as sentence-transformers ships it: an embedding model, or a cross-encoder that scores a pair of texts."""
 
-from dataclasses import replace
-from typing import Any
-
-import torch
-
 from ..checkpoint.pooling import module_paths, read_pooling
-from ..checkpoint.reader import Checkpoint, Weight
 from ..errors import StartupError
-from ..program.builder import Activation, Norm, Program
+from ..program.builder import Rows
+from ..program.ops import Activation, AttentionSpec, Norm
+from ..program.program import Program
+from ..program.weight import Weight
+from .shared.architecture import Architecture, activation_named
 
-DEFAULTS: dict[str, Any] = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
 
+class Bert(Architecture):
+    defaults = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2}
 
-def build(checkpoint: Checkpoint) -> Program:
-    config = DEFAULTS | checkpoint.config
-    if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
-        raise StartupError("BERT is supported only as an encoder with absolute positions")
-    width, inner, num_heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-    root = "bert." if checkpoint.has("bert.embeddings.word_embeddings.weight") else ""
-    pooling = read_pooling(checkpoint.folder)
-    scores_pairs = checkpoint.has("classifier.weight") and "Pooling" not in module_paths(checkpoint.folder)
+    def build(self) -> Program:
+        config = self.config
+        if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
+            raise StartupError("BERT is supported only as an encoder with absolute positions")
+        root = "bert." if self.checkpoint.has("bert.embeddings.word_embeddings.weight") else ""
+        pooling = read_pooling(self.checkpoint.folder)
+        is_reranker = self.checkpoint.has("classifier.weight") and "Pooling" not in module_paths(self.checkpoint.folder)
+        max_positions = min(config["max_position_embeddings"], pooling.max_tokens or config["max_position_embeddings"])
 
-    def norm(name: str) -> Norm:
-        parts = ("gamma", "beta") if checkpoint.has(f"{root}{name}.LayerNorm.gamma") else ("weight", "bias")
-        scale, shift = (checkpoint.vector(f"{root}{name}.LayerNorm.{part}", width) for part in parts)
-        return Norm(scale, shift, config["layer_norm_eps"])
+        x = self.embed(f"{root}embeddings", num_segments=2 if is_reranker else 1)
+        for layer in range(config["num_hidden_layers"]):
+            name = f"{root}encoder.layer.{layer}"
+            x = self.norm(x + self.attention(x, f"{name}.attention"), f"{name}.attention.output.LayerNorm")
+            x = self.norm(x + self.feed_forward(x, name), f"{name}.output.LayerNorm")
+        if not is_reranker:
+            return self.program.finish(x.pool(mean=pooling.is_mean), max_positions, task="embed")
+        pooled = self.dense(x.pool(mean=False), f"{root}pooler.dense", x.width, bias=True)
+        score = self.dense(pooled.activate(Activation.TANH), "classifier", 1, bias=True)
+        return self.program.finish(score, max_positions, task="rerank")
 
-    def dense(outputs: int, inputs: int, *names: str) -> tuple[Weight, torch.Tensor]:
-        weight = Weight.stack(*(checkpoint.matrix(f"{name}.weight", outputs, inputs) for name in names))
-        return weight, torch.cat([checkpoint.vector(f"{name}.bias", outputs) for name in names])
+    def embed(self, name: str, num_segments: int) -> Rows:
+        """A token of a pair's second text has the id vocab_size + its own. A row includes its segment's embedding."""
+        width = self.config["hidden_size"]
+        words = self.matrix(f"{name}.word_embeddings", self.config["vocab_size"], width)
+        segments = self.matrix(f"{name}.token_type_embeddings", self.config["type_vocab_size"], width).read()
+        positions = self.matrix(f"{name}.position_embeddings", self.config["max_position_embeddings"], width)
 
-    def table(name: str, size: int) -> Weight:
-        return checkpoint.matrix(f"{root}embeddings.{name}_embeddings.weight", size, width)
+        def in_segment(segment: int) -> Weight:
+            return words.transformed(lambda table: table.float() + segments[segment])
 
-    # A token of a pair's second text has the id vocab_size + its own, and its row holds the segment's embedding too.
-    words, segments = table("word", config["vocab_size"]), table("token_type", config.get("type_vocab_size", 2)).read()
-    tokens = [replace(words, read=lambda at=at: words.read().float() + segments[at]) for at in range(1 + scores_pairs)]  # type: ignore[misc]
-    limit = min(config["max_position_embeddings"], pooling.max_tokens or config["max_position_embeddings"])
-    program = Program(num_heads, num_heads, width // num_heads, limit)
-    x = program.embed(Weight.stack(*tokens), table("position", config["max_position_embeddings"]))
-    x = program.normalize(x, norm("embeddings"))
-    for layer in range(config["num_hidden_layers"]):
-        name = f"encoder.layer.{layer}"
-        at, parts = root + name, ("query", "key", "value")
-        qkv = program.linear(x, *dense(width, width, *(f"{at}.attention.self.{part}" for part in parts)))
-        mixed = program.attend_to_input(program.store(qkv, 0), 0, program.head_size**-0.5)
-        x = program.linear(mixed, *dense(width, width, f"{at}.attention.output.dense"), residual=x)
-        x = program.normalize(x, norm(f"{name}.attention.output"))
-        activation = Activation.named(config["hidden_act"])
-        up = program.linear(x, *dense(inner, width, f"{at}.intermediate.dense"), activation=activation)
-        x = program.linear(up, *dense(width, inner, f"{at}.output.dense"), residual=x)
-        x = program.normalize(x, norm(f"{name}.output"))
-    x = program.pool(x, mean=pooling.is_mean and not scores_pairs)
-    if scores_pairs:
-        x = program.linear(x, *dense(width, width, f"{root}pooler.dense"), activation=Activation.TANH)
-        program.linear(x, *dense(1, width, "classifier"))
-    program.end_encoder("rerank" if scores_pairs else "embed")
-    return program
+        tokens = Weight.stack(*map(in_segment, range(num_segments)))
+        return self.norm(self.program.embed(tokens, positions), f"{name}.LayerNorm")
+
+    def attention(self, x: Rows, name: str) -> Rows:
+        num_heads = self.config["num_attention_heads"]
+        head_size = x.width // num_heads
+        spec = AttentionSpec(num_heads, num_heads, head_size, scale=head_size**-0.5)
+        widths = {f"{name}.self.{part}": x.width for part in ("query", "key", "value")}
+        queries, keys, values = self.dense_parts(x, widths, bias=True)
+        mixed = self.program.encoder_attention(queries, keys, values, spec)
+        return self.dense(mixed, f"{name}.output.dense", x.width, bias=True)
+
+    def feed_forward(self, x: Rows, name: str) -> Rows:
+        activation = activation_named(self.config["hidden_act"])
+        up = self.dense(x, f"{name}.intermediate.dense", self.config["intermediate_size"], bias=True)
+        return self.dense(up.activate(activation), f"{name}.output.dense", x.width, bias=True)
+
+    def norm(self, x: Rows, name: str) -> Rows:
+        epsilon = self.config["layer_norm_eps"]
+        if not self.checkpoint.has(f"{name}.gamma"):
+            return x.normalize(self.layer_norm(name, x.width, epsilon=epsilon))
+        # The first checkpoints kept TensorFlow's names.
+        scale = self.checkpoint.tensor(f"{name}.gamma", x.width)
+        shift = self.checkpoint.tensor(f"{name}.beta", x.width)
+        return x.normalize(Norm(scale, shift, epsilon))

@@ -1,94 +1,115 @@
 """T5 and Flan-T5. The prompt is the encoder's input, and its cache slots hold the decoder's cross keys and values."""
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import torch
 
 from ..checkpoint.folder import read_json
-from ..checkpoint.reader import Checkpoint, Weight
-from ..program.builder import Activation, Norm, Program, Value
-from . import with_aliases
+from ..program.builder import Rows
+from ..program.ops import AttentionSpec
+from ..program.program import Program
+from ..program.weight import Weight
+from .shared.architecture import Architecture, activation_named
 
 MAX_POSITIONS = 2048  # T5's positions are relative and have no limit; this is the longest that Flan-T5 was tuned on
-DEFAULTS: dict[str, Any] = {
-    "feed_forward_proj": "relu",
-    "layer_norm_epsilon": 1e-6,
-    "relative_attention_num_buckets": 32,
-    "relative_attention_max_distance": 128,
-    "tie_word_embeddings": True,
-}
-ALIASES = {
-    "hidden_size": "d_model",
-    "num_attention_heads": "num_heads",
-    "num_hidden_layers": "num_layers",
-    "head_dim": "d_kv",
-}
 
 
-def build(checkpoint: Checkpoint) -> Program:
-    config = DEFAULTS | with_aliases(checkpoint.config, ALIASES)
-    width, inner, num_heads, vocab_size = config["d_model"], config["d_ff"], config["num_heads"], config["vocab_size"]
-    heads_width, projection = num_heads * config["d_kv"], config["feed_forward_proj"]
-    gated = config.get("is_gated_act", projection.startswith("gated-"))
-    implied = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    activation = Activation.named(config.get("dense_act_fn", implied))
-    program = Program(num_heads, num_heads, config["d_kv"], MAX_POSITIONS, overflows_float16=True)
+class T5(Architecture):
+    defaults = {
+        "feed_forward_proj": "relu",
+        "layer_norm_epsilon": 1e-6,
+        "relative_attention_num_buckets": 32,
+        "relative_attention_max_distance": 128,
+        "tie_word_embeddings": True,
+    }
+    aliases = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    }
 
-    def norm(name: str, factor: float = 1) -> Norm:
-        return Norm(checkpoint.vector(f"{name}layer_norm.weight", width) * factor, None, config["layer_norm_epsilon"])
+    def build(self) -> Program:
+        config = self.config
+        tokens, head = self.checkpoint.table_and_head("shared.weight", config["vocab_size"], config["d_model"], True)
+        spec = AttentionSpec(config["num_heads"], config["num_heads"], config["d_kv"], scale=1.0)
+        num_decoder_layers = config.get("num_decoder_layers") or config["num_layers"]
 
-    def project(at: str, outputs: int, names: list[str]) -> Weight:
-        return Weight.stack(*(checkpoint.matrix(f"{at}.{name}.weight", outputs, width) for name in names))
+        encoded = self.encode(tokens, spec)
+        for layer in range(num_decoder_layers):  # the queries go unused
+            queries, keys, values = self.project_qkv(encoded, f"decoder.block.{layer}.layer.1.EncDecAttention", spec)
+            self.program.store(queries, keys, values, spec, layer)
+        self.program.end_encoder()
 
-    def add_mixed(x: Value, mixed: Value, at: str) -> Value:
-        return program.linear(mixed, checkpoint.matrix(f"{at}.o.weight", width, heads_width), residual=x)
+        x = self.decode(tokens, spec, num_decoder_layers).select()
+        is_scaled = config.get("scale_decoder_outputs", config["tie_word_embeddings"])
+        logits = self.norm(x, "decoder.final_layer_norm", factor=x.width**-0.5 if is_scaled else 1).linear(head)
+        generation = config | read_json(self.checkpoint.folder / "generation_config.json")
+        start_token = generation.get("decoder_start_token_id") or 0
+        return self.program.finish(logits, MAX_POSITIONS, start_token=start_token, overflows_float16=True)
 
-    def queries_of(x: Value, at: str, layer: int) -> Value:
-        qkv = program.linear(x, project(f"{at}.SelfAttention", heads_width, ["q", "k", "v"]), norm=norm(f"{at}."))
-        return program.store(qkv, layer)
+    def encode(self, tokens: Weight, spec: AttentionSpec) -> Rows:
+        spec = replace(spec, position_bias=self.position_bias("encoder"))
+        x = self.program.embed(tokens)
+        for layer in range(self.config["num_layers"]):
+            name = f"encoder.block.{layer}.layer"
+            normed = self.norm(x, f"{name}.0.layer_norm")
+            queries, keys, values = self.project_qkv(normed, f"{name}.0.SelfAttention", spec)
+            mixed = self.program.encoder_attention(queries, keys, values, spec)
+            x = x + self.dense(mixed, f"{name}.0.SelfAttention.o", x.width)
+            x = x + self.feed_forward(self.norm(x, f"{name}.1.layer_norm"), f"{name}.1.DenseReluDense")
+        return self.norm(x, "encoder.final_layer_norm")
 
-    def feed_forward(x: Value, at: str) -> Value:
-        weight = project(f"{at}.DenseReluDense", inner, ["wi_0", "wi_1"] if gated else ["wi"])
-        up = program.linear(x, weight, norm=norm(f"{at}."), activation=activation, gated=gated)
-        return program.linear(up, checkpoint.matrix(f"{at}.DenseReluDense.wo.weight", width, inner), residual=x)
+    def decode(self, tokens: Weight, cross_spec: AttentionSpec, num_layers: int) -> Rows:
+        spec = replace(cross_spec, position_bias=self.position_bias("decoder"))
+        x = self.program.embed(tokens)
+        for layer in range(num_layers):
+            name = f"decoder.block.{layer}.layer"
+            normed = self.norm(x, f"{name}.0.layer_norm")
+            queries, keys, values = self.project_qkv(normed, f"{name}.0.SelfAttention", spec)
+            queries = self.program.store(queries, keys, values, spec, layer)
+            mixed = self.program.attend(queries, spec, layer)
+            x = x + self.dense(mixed, f"{name}.0.SelfAttention.o", x.width)
 
-    tokens, head = checkpoint.table_and_head("shared.weight", vocab_size, width, tied=True)
-    x, bias = program.embed(tokens), position_bias(checkpoint, config, "encoder")
-    for layer in range(config["num_layers"]):
-        at = f"encoder.block.{layer}.layer"
-        mixed = program.attend_to_input(queries_of(x, f"{at}.0", 0), 0, 1.0, bias)
-        x = feed_forward(add_mixed(x, mixed, f"{at}.0.SelfAttention"), f"{at}.1")
-    blocks = [
-        f"decoder.block.{layer}.layer" for layer in range(config.get("num_decoder_layers") or config["num_layers"])
-    ]
-    for layer, at in enumerate(blocks):  # the queries go unused
-        weight = project(f"{at}.1.EncDecAttention", heads_width, ["q", "k", "v"])
-        program.store(program.linear(x, weight, norm=norm("encoder.final_")), layer)
-    generation = config | read_json(checkpoint.folder / "generation_config.json")
-    program.end_encoder("generate", start_token=generation.get("decoder_start_token_id") or 0)
+            queries = self.dense(self.norm(x, f"{name}.1.layer_norm"), f"{name}.1.EncDecAttention.q", spec.query_width)
+            mixed = self.program.attend(queries, cross_spec, layer, over_input=True)
+            x = x + self.dense(mixed, f"{name}.1.EncDecAttention.o", x.width)
+            x = x + self.feed_forward(self.norm(x, f"{name}.2.layer_norm"), f"{name}.2.DenseReluDense")
+        return x
 
-    x, bias = program.embed(tokens), position_bias(checkpoint, config, "decoder")
-    for layer, at in enumerate(blocks):
-        x = add_mixed(
-            x, program.attend(queries_of(x, f"{at}.0", layer), layer, 1.0, bias=bias), f"{at}.0.SelfAttention"
-        )
-        cross = f"{at}.1.EncDecAttention"
-        queries = program.linear(x, project(cross, heads_width, ["q"]), norm=norm(f"{at}.1."))
-        x = feed_forward(add_mixed(x, program.attend_to_input(queries, layer, 1.0), cross), f"{at}.2")
-    is_scaled = config.get("scale_decoder_outputs", config["tie_word_embeddings"])
-    program.head(x, head, norm("decoder.final_", width**-0.5 if is_scaled else 1))
-    return program
+    def project_qkv(self, x: Rows, name: str, spec: AttentionSpec) -> list[Rows]:
+        return self.dense_parts(x, {f"{name}.{part}": spec.query_width for part in "qkv"})
 
+    def feed_forward(self, x: Rows, name: str) -> Rows:
+        kind = self.config["feed_forward_proj"]
+        implied_activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+        activation = activation_named(self.config.get("dense_act_fn", implied_activation))
+        inner_width = self.config["d_ff"]
+        if self.config.get("is_gated_act", kind.startswith("gated-")):
+            gate, up = self.dense_parts(x, {f"{name}.wi_0": inner_width, f"{name}.wi_1": inner_width})
+            inner = gate.activate(activation) * up
+        else:
+            inner = self.dense(x, f"{name}.wi", inner_width).activate(activation)
+        return self.dense(inner, f"{name}.wo", x.width)
 
-def position_bias(checkpoint: Checkpoint, config: dict[str, Any], stack: str) -> torch.Tensor:
-    """Near distances have a bucket each and far ones share logarithmically. An encoder has a half for each side."""
-    count, farthest = config["relative_attention_num_buckets"], config["relative_attention_max_distance"]
-    name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    table = checkpoint.matrix(name, count, config["num_heads"]).read().float()
-    offset = torch.arange(-MAX_POSITIONS, MAX_POSITIONS)
-    side, distance = (count // 2, offset.abs()) if stack == "encoder" else (count, (-offset).clamp(min=0))
-    near = side // 2
-    far = near + (torch.log(distance.clamp(min=1) / near) / math.log(farthest / near) * (side - near)).long()
-    buckets = torch.where(distance < near, distance, far.clamp(max=side - 1)) + (offset > 0) * (count - side)
-    return table[buckets].T.contiguous()
+    def norm(self, x: Rows, name: str, factor: float = 1) -> Rows:
+        norm = self.rms_norm(name, x.width, epsilon=self.config["layer_norm_epsilon"])
+        return x.normalize(replace(norm, scale=norm.scale * factor))
+
+    def position_bias(self, stack: str) -> torch.Tensor:
+        """Near distances have a bucket each and far ones share logarithmically. An encoder has a half for each side."""
+        num_buckets = self.config["relative_attention_num_buckets"]
+        farthest = self.config["relative_attention_max_distance"]
+        name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"
+        table = self.matrix(name, num_buckets, self.config["num_heads"]).read().float()
+
+        offsets = torch.arange(-MAX_POSITIONS, MAX_POSITIONS)  # a key's position less the query's
+        per_side = num_buckets // 2 if stack == "encoder" else num_buckets
+        distances = offsets.abs() if stack == "encoder" else (-offsets).clamp(min=0)
+        num_exact = per_side // 2
+        how_far = torch.log(distances.clamp(min=1) / num_exact) / math.log(farthest / num_exact)  # from 0 to 1
+        far_buckets = num_exact + (how_far * (per_side - num_exact)).long()
+        buckets = torch.where(distances < num_exact, distances, far_buckets.clamp(max=per_side - 1))
+        buckets[offsets > 0] += num_buckets - per_side
+        return table[buckets].T.contiguous()

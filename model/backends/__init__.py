@@ -2,7 +2,7 @@
 
 from ..batch import Backend
 from ..options import BackendName, BackendOptions
-from ..program.builder import Program
+from ..program.program import Program
 from .resources import has_gpu
 
 

@@ -4,18 +4,19 @@ import logging
 import time
 from collections.abc import Collection, Iterator
 
-from ..checkpoint.reader import Weight
+from ..program.weight import Weight
 
 log = logging.getLogger("redpoll.loading")
-INTERVAL = 2  # seconds
+INTERVAL_SECONDS = 2
 
 
 def with_progress(weights: Collection[Weight]) -> Iterator[Weight]:
-    total = sum(weight.width * weight.depth for weight in weights)
-    done, due = 0, time.monotonic()
+    total = sum(weight.size for weight in weights)
+    done = 0
+    due = time.monotonic()
     for weight in weights:
         if time.monotonic() >= due:
             log.info("loading %s million weights: %d%%", f"{total / 1e6:,.0f}", 100 * done // total)
-            due = time.monotonic() + INTERVAL
+            due = time.monotonic() + INTERVAL_SECONDS
         yield weight
-        done += weight.width * weight.depth
+        done += weight.size

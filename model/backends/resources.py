@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 
+from ..arithmetic import ceil_div
 from ..batch import Capacity
 from ..errors import StartupError
 from ..options import BackendOptions
-from ..program.builder import Program
-from ..program.int8 import GROUP
+from ..program import int8
+from ..program.program import Program
 
 GIB = 2**30
 LARGEST_SHARE = 0.75  # of the memory that the weights leave, for one context: buffers and requests need some too
@@ -18,8 +19,11 @@ CGROUP = Path("/sys/fs/cgroup")
 
 def cgroup_numbers(*names: str) -> list[int]:
     """The numbers in a container's control files. There are none if it sets no limit."""
-    words = [word for name in names if (CGROUP / name).exists() for word in (CGROUP / name).read_text().split()]
-    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+    paths = [CGROUP / name for name in names]
+    words = [word for path in paths if path.exists() for word in path.read_text().split()]
+    if not all(word.isdigit() for word in words):  # "max" or -1
+        return []
+    return [int(word) for word in words]
 
 
 def available_cores() -> int:
@@ -27,9 +31,11 @@ def available_cores() -> int:
     import psutil
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if quota := cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        cores = min(cores, quota[0] // quota[1])
-    return max(1, min(cores, psutil.cpu_count(logical=False) or cores))
+    if limit := cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        quota, period = limit[:2]
+        cores = min(cores, quota // period)
+    physical_cores = psutil.cpu_count(logical=False) or cores
+    return max(1, min(cores, physical_cores))
 
 
 def has_gpu() -> bool:
@@ -39,7 +45,8 @@ def has_gpu() -> bool:
 def free_memory(device: torch.device, options: BackendOptions) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(device)[0] * options.gpu_memory_fraction)
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        return int(free_bytes * options.gpu_memory_fraction)
     import psutil  # not at the top, because a GPU needs only torch, triton and numpy
 
     limits = cgroup_numbers("memory.max", "memory/memory.limit_in_bytes")
@@ -48,8 +55,8 @@ def free_memory(device: torch.device, options: BackendOptions) -> int:
 
 
 def bytes_of_weights(program: Program, options: BackendOptions, item_size: int) -> int:
-    size = 1 + 2 / GROUP if options.quantize == "int8" else item_size
-    return int(size * sum(weight.width * weight.depth for weight in program.weights))
+    bytes_per_weight = int8.BYTES_PER_WEIGHT if options.quantize == "int8" else item_size
+    return int(bytes_per_weight * sum(weight.size for weight in program.weights))
 
 
 def check_weights_fit(weight_bytes: int, free_bytes: int, options: BackendOptions) -> None:
@@ -82,27 +89,36 @@ def plan_capacity(
     if context > program.max_positions:
         raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
     weight_bytes = bytes_of_weights(program, options, item_size) + options.later_bytes
-    block_bytes = (
-        block_bytes or item_size * 2 * program.num_layers * program.num_kv_heads * program.head_size * block_size
-    )
+    block_bytes = block_bytes or item_size * block_size * max(program.cache_width, 1)
     check_weights_fit(weight_bytes + block_bytes, free_bytes, options)
-    fitting = (free_bytes - weight_bytes) // block_bytes
-    own_part = fitting / (1 + options.num_later_models)
-    one_context = -(-context // block_size)
+
+    blocks_that_fit = (free_bytes - weight_bytes) // block_bytes
+    blocks_in_context = ceil_div(context, block_size)
     if options.cache_tokens:
-        num_blocks = -(-options.cache_tokens // block_size)
-        if num_blocks > fitting:
-            raise StartupError(f"not enough memory for that cache: use --cache-tokens {fitting * block_size} or less")
+        num_blocks = ceil_div(options.cache_tokens, block_size)
+        if num_blocks > blocks_that_fit:
+            most_tokens = blocks_that_fit * block_size
+            raise StartupError(f"not enough memory for that cache: use --cache-tokens {most_tokens} or less")
     else:
-        most = fitting if options.max_context else max(int(own_part * max(cache_share, LARGEST_SHARE)), 1)
-        useful = options.cache_cap // block_size if options.cache_cap else 2 * max_samples * one_context
-        usual = min(int(own_part * cache_share), useful)
-        num_blocks = min(most, max(one_context, usual))
-    if num_blocks < one_context:
+        own_blocks = blocks_that_fit / (1 + options.num_later_models)
+        useful = options.cache_cap // block_size if options.cache_cap else 2 * max_samples * blocks_in_context
+        usual = min(int(own_blocks * cache_share), useful)
+        most = blocks_that_fit if options.max_context else max(int(own_blocks * max(cache_share, LARGEST_SHARE)), 1)
+        num_blocks = min(most, max(blocks_in_context, usual))
+
+    if num_blocks < blocks_in_context:
         tokens = num_blocks * block_size
         if options.max_context:
             raise StartupError(f"the cache has no memory for a context of {context} tokens: use --max-context {tokens}")
         context = tokens
-    has_encoder = program.num_encoder_ops > 0
-    max_rows = max(options.step_tokens or max_rows, context * has_encoder)  # an encoder's input is never cut up
-    return Capacity(context, block_size, num_blocks, max_rows, min(max_samples, max_rows), has_encoder)
+    max_rows = options.step_tokens or max_rows
+    if program.encoder:  # its input is never cut up
+        max_rows = max(max_rows, context)
+    return Capacity(
+        max_context=context,
+        block_size=block_size,
+        num_blocks=num_blocks,
+        max_rows=max_rows,
+        max_samples=min(max_samples, max_rows),
+        has_encoder=bool(program.encoder),
+    )

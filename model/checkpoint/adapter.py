@@ -9,6 +9,7 @@ import torch
 from ..errors import StartupError
 from .folder import ADAPTER_WEIGHTS, Folder
 from .lora_config import read_lora_config
+from .names import current_name
 from .safetensors_file import TensorFile
 
 PEFT_PREFIX = "base_model.model."
@@ -72,7 +73,7 @@ def find_target(name: str, base_names: Container[str]) -> str:
     """The base model's own spelling of a tensor's name."""
     without_root = [name.removeprefix(root) for root in ROOTS]
     with_root = [root + name for root in ROOTS]
-    for spelling in [name, *without_root, *with_root]:
+    for spelling in [name, current_name(name), *without_root, *with_root]:
         if spelling in base_names:
             return spelling
     raise StartupError(f"the adapter has {name}, which its base model lacks")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..architectures import architecture_of
+from ..architectures import model_type_of
 from ..errors import StartupError
 from .folder import Folder, read_json
 from .pooling import module_paths, read_pooling
@@ -21,7 +21,15 @@ def read_config(folder: Folder) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     if not config:
         raise StartupError(f"{folder} has no config.json")
-    architecture = architecture_of(config)
+    model_type = model_type_of(config)
+    check_settings(config, model_type)
+    if isinstance(config.get("text_config"), dict):
+        check_settings(config["text_config"], model_type)
+    check_head(folder, config, model_type)
+    return config
+
+
+def check_settings(config: dict[str, Any], model_type: str) -> None:
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise StartupError(
@@ -31,23 +39,22 @@ def read_config(folder: Folder) -> dict[str, Any]:
     if config.get("per_layer_config"):
         raise StartupError("per_layer_config in config.json is not supported")
     is_causal = config.get("is_causal")
-    is_bidirectional = architecture == "bert"
+    is_bidirectional = model_type == "bert"
     # T5 has a stack of each kind, so neither value suits it.
-    if is_causal is not None and (architecture == "t5" or is_causal == is_bidirectional):
+    if is_causal is not None and (model_type == "t5" or is_causal == is_bidirectional):
         raise StartupError(f"is_causal: {str(is_causal).lower()} in config.json is not supported")
-    check_head(folder, config, architecture)
-    return config
 
 
-def check_head(folder: Folder, config: dict[str, Any], architecture: str) -> None:
-    if architecture == "bert":
+def check_head(folder: Folder, config: dict[str, Any], model_type: str) -> None:
+    if model_type == "bert":
         read_pooling(folder)  # it refuses the settings that are not supported
     if "Pooling" in module_paths(folder):  # sentence-transformers then leaves any head off
-        if architecture != "bert":
+        if model_type != "bert":
             raise StartupError("modules.json makes this an embedding model, and only BERT is served as one")
         return
-    head = str((config.get("architectures") or [""])[0])
-    if architecture == "bert" and head.endswith("ForSequenceClassification"):
+    class_names = config.get("architectures") or [""]
+    head = str(class_names[0])
+    if model_type == "bert" and head.endswith("ForSequenceClassification"):
         num_labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
         if num_labels != 1:
             raise StartupError(f"{head} with {num_labels} labels is not supported: only a reranker, which has one")

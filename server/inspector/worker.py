@@ -2,7 +2,7 @@
 
 import torch
 
-from ...model.architectures import build_program
+from ...model.architectures.build import trace_program
 from ...model.backends.reference.inspection import inspect
 from ...model.checkpoint.locate import find_model
 from ...model.checkpoint.reader import Checkpoint
@@ -12,7 +12,7 @@ from ..ipc.messages import Inspect, Inspected
 
 
 def answer(question: Inspect) -> Inspected:
-    program = build_program(Checkpoint(find_model(question.folder)))
+    program = trace_program(Checkpoint(find_model(question.folder)), question.max_context)
     inspection = inspect(program, question.tokens, question.layer, question.head, question.quantize)
     # Unpickling the back end's own record would import torch into the HTTP process.
     return Inspected(attention=inspection.attention, lens=inspection.lens)

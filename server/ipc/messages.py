@@ -67,6 +67,7 @@ class Inspect:
     layer: int
     head: int
     quantize: Quantization
+    max_context: int  # as served, which LongRoPE depends on
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,14 @@ def bits(updates):
 
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a card shows how its sums round")
-CASES = [(SMOL, "cpu", "int8")] + [
-    (name, "cpu", "none") for name in (SMOL, GPT2, "mistral", "llama-multi-query", "bigcode", "mixtral", "qwen3-moe")
+FAMILIES = [
+    *("mistral", "llama-multi-query", "bigcode", "mixtral", "qwen3-moe", "qwen2-moe", "qwen3-yarn", "ministral"),
+    *("gemma2", "gemma3", "gemma3-vision", "phi3", "phi4-mini", "neox", "granite", "smollm3", "olmo2", "olmo3"),
 ]
-CASES += [pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral")]
+CASES = [(SMOL, "cpu", "int8")] + [(name, "cpu", "none") for name in (SMOL, GPT2, *FAMILIES)]
+CASES += [
+    pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral", "gemma2", "olmo3")
+]
 CASES += [pytest.param("llama3", "cuda", "int8", marks=needs_card)]
 
 

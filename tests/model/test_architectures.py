@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from redpoll.model.errors import StartupError
 from redpoll.server.engine.protocol import Request, Sampling
 from support.engines import BACKENDS, TUNED, load, prompt_logprobs, run, tokens_of
-from support.models import TINY, edited, oracle, oracle_logprobs, random_tokens, tiny
+from support.models import LONGROPE, TINY, edited, oracle, oracle_logprobs, random_tokens, tiny
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -99,7 +99,9 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path):
         ("gpt2", {"activation_function": "mish"}, "'mish' is not supported"),
         ("llama2", {"model_type": "mamba"}, "'mamba' is not supported"),
         ("llama2", {"num_hidden_layers": 3}, "no tensor model.layers.2"),
-        ("llama2", {"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ("llama2", {"rope_parameters": {"rope_type": "axial"}}, "'axial' is not supported"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("phi4-mini", {"rope_parameters": LONGROPE | {"short_factor": [1.0]}}, "short_factor"),
         ("llama2", {"quantization_config": {"bits": 4}}, "quantized"),
         ("llama2", {"hidden_size": None}, "config.json"),
     ],
@@ -107,6 +109,25 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path):
 def test_what_cannot_run_exactly_is_refused(tmp_path, name, changes, complaint):
     with pytest.raises(StartupError, match=complaint):
         load(edited(tiny(name), tmp_path, **changes), "reference")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_longrope_takes_its_long_factors_only_for_a_longer_max_context(tmp_path, backend):
+    folder, prompt = edited(tiny("phi4-mini"), tmp_path, original_max_position_embeddings=24), random_tokens(40)
+    short, long = (load(folder, backend, dtype="float32", max_context=each) for each in (None, 48))
+    assert (short.backend.capacity.max_context, long.backend.capacity.max_context) == (24, 48)
+    model = oracle(folder)
+    np.testing.assert_allclose(prompt_logprobs(short, prompt[:20]), oracle_logprobs(model, prompt[:20]), atol=2e-4)
+    # transformers goes by the length of each sequence, so a short one is compared with the start of a long one.
+    expected = oracle_logprobs(model, prompt)
+    np.testing.assert_allclose(prompt_logprobs(long, prompt[:20]), expected[:19], atol=2e-4)
+    np.testing.assert_allclose(prompt_logprobs(long, prompt), expected, atol=2e-4)
+
+
+def test_yarn_that_is_added_to_a_config_extends_its_context(tmp_path):
+    folder, prompt = edited(tiny("qwen3-yarn"), tmp_path, max_position_embeddings=64), random_tokens(256)
+    found = prompt_logprobs(load(folder, dtype="float32"), prompt)
+    np.testing.assert_allclose(found, oracle_logprobs(oracle(folder), prompt), atol=2e-4)
 
 
 def test_a_shard_outside_the_folder_is_refused(tmp_path):

@@ -13,10 +13,18 @@ from safetensors.torch import save_file
 
 from redpoll.model.errors import StartupError
 from support.engines import load, prompt_logprobs
-from support.models import LLAMA, edited, oracle, oracle_logprobs, random_tokens, tiny
+from support.models import GEMMA3, LLAMA, LONGROPE, VOCAB, YARN, edited, oracle, oracle_logprobs, random_tokens, tiny
 
 PROMPT = random_tokens(70)
 MIXED = ["full_attention", "sliding_attention"]
+OLDER_GEMMA3 = {
+    "layer_types": None,
+    "rope_parameters": None,
+    "sliding_window_pattern": 2,
+    "rope_theta": 900.0,
+    "rope_local_base_freq": 40.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
 STRAY = {"attention_bias": True, "mlp_bias": True}
 
 
@@ -38,6 +46,25 @@ def assert_matches(folder, model):
         ("mixtral", {"norm_topk_prob": False, "mlp_only_layers": [0], "moe_intermediate_size": 7}),
         ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
         ("gpt2", {"num_attention_heads": 2}),
+        ("llama2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+        ("llama2", {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}}),
+        ("llama2", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("llama2", {"rope_scaling": YARN | {"attention_factor": 0.8, "factor": None}}),
+        ("neox", {"rope_parameters": None, "rotary_pct": 0.5, "rotary_emb_base": 300, "rope_theta": 7.0}),
+        ("neox", {"rope_scaling": YARN, "rotary_pct": 0.5, "num_key_value_heads": 1, "sliding_window": 4}),
+        ("phi3", STRAY | {"rope_parameters": None, "partial_rotary_factor": 0.5, "layer_types": MIXED}),
+        ("phi4-mini", {"rope_parameters": LONGROPE | {"rope_type": "su", "attention_factor": 1.4}}),
+        ("gemma2", {"layer_types": None, "attn_logit_softcapping": None, "hidden_act": "relu", "mlp_bias": True}),
+        ("gemma3", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+        ("gemma3", OLDER_GEMMA3),
+        (
+            "gemma3-vision",
+            {"text_config": GEMMA3 | OLDER_GEMMA3 | {"vocab_size": VOCAB, "final_logit_softcapping": 2.0}},
+        ),
+        ("olmo3", {"layer_types": None, "rope_parameters": None, "rope_theta": 5e5, "rope_scaling": YARN}),
+        ("olmo2", {"sliding_window": 4, "layer_types": MIXED, "mlp_bias": True}),
+        ("smollm3", {"no_rope_layers": [0, 1], "layer_types": None}),
+        ("qwen2-moe", {"norm_topk_prob": True, "layer_types": None, "qkv_bias": False}),
         ("bigcode", {"scale_attn_by_inverse_layer_idx": True}),
     ],
     ids=str,
@@ -95,6 +122,8 @@ def adapted(name, folder, **settings):
         ("llama3", {"target_modules": ["embed_tokens", "k_proj"]}),  # its head is tied
         ("llama3", {"target_modules": ["lm_head"], "modules_to_save": ["norm"]}),
         ("llama3", {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]}),
+        ("neox", {"target_modules": ["query_key_value", "lm_head"]}),  # its file has another name for the head
+        ("gemma3-vision", {"target_modules": r".*language_model.*(q|down)_proj"}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
     ],
     ids=lambda value: str(value)[:50],

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from redpoll.model.architectures import build_program
+from redpoll.model.architectures.build import build_program
 from redpoll.model.backends import create_backend
 from redpoll.model.checkpoint.reader import Checkpoint
 from redpoll.model.options import BackendOptions
-from redpoll.model.program.builder import Store
+from redpoll.model.program.ops import Store
 from redpoll.server.engine.engine import Engine
 from support.engines import TUNED, load, prompt_logprobs
 from support.models import oracle, oracle_logprobs, random_tokens, tiny
@@ -106,12 +106,12 @@ def test_an_outlier_costs_no_accuracy(tmp_path, name, disturb, factor):
 @pytest.mark.parametrize("without", ["query_norm", "key_norm", None])
 def test_each_head_norm_keeps_its_own_shift_and_epsilon(backend, without):
     program = build_program(Checkpoint(tiny("qwen3")))
-    for index, op in enumerate(program.ops):
+    for index, op in enumerate(program.decoder):
         if isinstance(op, Store):
-            query_norm = replace(op.query_norm, shift=op.key_norm.scale - 1)
-            key_norm = replace(op.key_norm, shift=op.query_norm.scale - 1, epsilon=0.5)
+            query_norm = replace(op.spec.query_norm, shift=op.spec.key_norm.scale - 1)
+            key_norm = replace(op.spec.key_norm, shift=op.spec.query_norm.scale - 1, epsilon=0.5)
             norms = {"query_norm": query_norm, "key_norm": key_norm} | ({without: None} if without else {})
-            program.ops[index] = replace(op, **norms)
+            program.decoder[index] = replace(op, spec=replace(op.spec, **norms))
     options = BackendOptions(dtype="float32", step_tokens=32, cache_tokens=256)
     engines = [Engine(create_backend(program, replace(options, backend=each)), 301) for each in (backend, "reference")]
     np.testing.assert_allclose(*(prompt_logprobs(engine, PROMPT[:20]) for engine in engines), atol=2e-4)

@@ -10,12 +10,12 @@ from transformers import AutoTokenizer
 
 from redpoll.server.engine.protocol import Request, Sampling
 from support.engines import load, prompt_logprobs, run, tokens_of
-from support.models import DISTIL, GPT2, SMOL, oracle, oracle_logprobs
+from support.models import DISTIL, GPT2, PYTHIA, SMOL, oracle, oracle_logprobs
 
 MANUAL = inspect.cleandoc("\n".join(pydoc_data.topics.topics.values()))[:80_000]
 
 
-@pytest.fixture(scope="module", params=[GPT2, DISTIL, SMOL])
+@pytest.fixture(scope="module", params=[GPT2, DISTIL, SMOL, PYTHIA])
 def real(request):
     return request.param, oracle(request.param), AutoTokenizer.from_pretrained(request.param)
 
@@ -46,7 +46,7 @@ def test_int8_diverges_little_from_float32(real):
     name, model, tokenizer = real
     tokens, divergences = tokenizer.encode(MANUAL), []
     engine = load(name, quantize="int8")
-    logits = engine.backend.lowering.logits[:, : engine.vocab_size]  # the API shows only the top 20
+    logits = engine.backend.lowering.output  # the API shows only the top 20
     for start in range(0, 16_000, 4000):
         prompt, found = tokens[start : start + 384], []
         engine.add(Request(0, prompt, 0, Sampling(top_logprobs=0), score_prompt=True))

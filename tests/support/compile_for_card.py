@@ -11,11 +11,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from redpoll.model.architectures import build_program
+from redpoll.model.architectures.build import build_program
 from redpoll.model.backends.cuda.backend import choose_capacity, choose_dtype
 from redpoll.model.backends.cuda.graphs import bucket_sizes
 from redpoll.model.backends.cuda.launch import Card
 from redpoll.model.backends.cuda.lowering import Lowering
+from redpoll.model.backends.cuda.memory import Memory
 from redpoll.model.checkpoint.reader import RandomCheckpoint
 from redpoll.model.options import BackendOptions
 from redpoll.server.cli.bench.engine import shapes
@@ -35,7 +36,7 @@ def compile_all(card, config, options):
     program = build_program(RandomCheckpoint(config | {"num_hidden_layers": 2, "n_layer": 2}, torch.device("cpu")))
     dtype = choose_dtype(program, options, card)
     capacity = choose_capacity(program, options, dtype, 80 << 30)
-    lowering = Lowering(program, capacity, dtype, options.quantize == "int8", meta, card)
+    lowering = Lowering(Memory(program, capacity, dtype, options.quantize == "int8", meta), card)
     cases = [(rows, False) for rows in bucket_sizes(capacity.max_rows)] + [(capacity.max_rows, True)]
     stages = [encodes for encodes in (False, True) if program.stage(encodes)]
     launches = [launch for case in cases for encodes in stages for launch in lowering.launches(*case, encodes)]
@@ -57,6 +58,13 @@ if __name__ == "__main__":
     small = BackendOptions(max_context=32, step_tokens=32)
     cases["mixtral"] = shapes()["smollm2-135m"] | {"model_type": "mixtral"}, small
     cases["bert"] = shapes()["smollm2-135m"] | {"model_type": "bert"}, small
+    cases["gemma2"] = {"model_type": "gemma2"}, small  # heads of 256, and float32 on a T4
+    cases["gemma3, float32"] = (
+        {"model_type": "gemma3_text"},
+        BackendOptions(dtype="float32", max_context=32, step_tokens=2),
+    )
+    for family in ("olmo2", "gpt_neox", "qwen2_moe"):
+        cases[family] = shapes()["smollm2-135m"] | {"model_type": family}, BackendOptions(max_context=32, step_tokens=2)
     t5 = {"d_model": 512, "d_ff": 1024, "d_kv": 64, "num_heads": 6, "num_layers": 2, "vocab_size": 32128}
     cases["t5"] = t5 | {"model_type": "t5"}, small
     for name in sys.argv[2:] or cases:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from redpoll.model.architectures import build_program
+from redpoll.model.architectures.build import build_program
 from redpoll.model.backends import create_backend
 from redpoll.model.checkpoint.locate import find_model
 from redpoll.model.checkpoint.reader import Checkpoint
@@ -17,7 +17,7 @@ BACKENDS = ["reference", *TUNED]
 def load(model, backend="cpu", speculate=True, draft=None, **options):
     if backend == "cuda":  # a card would otherwise be filled, and a graph captured for every bucket
         options = {"gpu_memory_fraction": 0.2, "step_tokens": 128} | options
-    program = build_program(Checkpoint(find_model(str(model))))
+    program = build_program(Checkpoint(find_model(str(model))), options.get("max_context"))
     return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size, speculate, draft)
 
 

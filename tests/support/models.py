@@ -1,5 +1,6 @@
 """Real models by name, tiny random ones in every family, and transformers as their oracle."""
 
+import copy
 import json
 import random
 import shutil
@@ -12,7 +13,7 @@ import transformers
 
 SMOL, GPT2, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "distilbert/distilgpt2"
 EMBED, RERANK = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-FLAN = "google/flan-t5-small"
+FLAN, PYTHIA = "google/flan-t5-small", "EleutherAI/pythia-160m"
 
 # No size is a multiple of a vector's, so every kernel meets its ragged edge.
 VOCAB = 301
@@ -32,6 +33,23 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.1, 1.3, 1.9],
+    "long_factor": [1.5, 4.0, 9.0],
+}
+MIXED_LAYERS = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = LLAMA | {"head_dim": 20, "query_pre_attn_scalar": 9, "sliding_window": 21}
+GEMMA3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+}
+GEMMA3 = GEMMA | MIXED_LAYERS | {"rope_parameters": GEMMA3_ROPE}
+SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+NEOX = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"} | {"num_attention_heads": 3}
 GPT = {"n_embd": 72, "n_head": 4, "n_layer": 2, "n_positions": 256}
 TINY = {
     "gpt2": ("gpt2", GPT),
@@ -56,6 +74,35 @@ TINY = {
         "qwen3_moe",
         LLAMA | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
     ),
+    "qwen2-moe": (
+        "qwen2_moe",
+        LLAMA
+        | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+        | {"shared_expert_intermediate_size": 52, "use_sliding_window": True, "sliding_window": 21},
+    ),
+    "qwen3-yarn": ("qwen3", LLAMA | {"head_dim": 24, "rope_parameters": YARN}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3-vision": ("gemma3", {"text_config": GEMMA3 | {"vocab_size": VOCAB}, "vision_config": SIGLIP}),
+    "phi3": ("phi3", LLAMA | {"sliding_window": 21, "original_max_position_embeddings": 256}),
+    "phi4-mini": (
+        "phi3",
+        LLAMA
+        | {"max_position_embeddings": 1024, "original_max_position_embeddings": 256}
+        | {"rope_parameters": LONGROPE, "tie_word_embeddings": True},
+    ),
+    "neox": ("gpt_neox", NEOX),
+    "neox-serial": ("gpt_neox", NEOX | {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
+    "granite": (
+        "granite",
+        LLAMA
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 1.5}
+        | {"attention_bias": True, "mlp_bias": True},
+    ),
+    "smollm3": ("smollm3", LLAMA | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 21}),
+    "olmo2": ("olmo2", LLAMA | {"attention_bias": True}),
+    "olmo3": ("olmo3", LLAMA | MIXED_LAYERS | {"rope_scaling": YARN}),
+    "ministral": ("ministral", LLAMA | MIXED_LAYERS | {"head_dim": 16}),
 }
 BERT = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 4}
 T5 = {"d_model": 72, "d_ff": 100, "d_kv": 20, "num_heads": 3, "num_layers": 2, "decoder_start_token_id": 0}
@@ -76,11 +123,14 @@ def scratch():
 def tiny(name, dtype=torch.float32):
     """The folder of a random checkpoint, saved in shards."""
     model_type, settings, kind = ENCODERS.get(name) or (*TINY[name], "AutoModelForCausalLM")
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCAB, bos_token_id=1, eos_token_id=2, **settings)
+    tokens = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
+    if model_type in ("phi3", "smollm3"):  # their own lies outside this vocabulary
+        tokens["pad_token_id"] = None
+    config = transformers.AutoConfig.for_model(model_type, **tokens, **copy.deepcopy(settings))
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_config(config)
     for key, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped tensor
-        is_scale = parameter.ndim == 1 and key.endswith("weight")
+        is_scale = parameter.ndim == 1 and key.endswith("weight") and "gemma" not in model_type  # which adds the 1
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.15)
     folder = Path(scratch().name) / f"{name}-{dtype}"
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
@@ -95,7 +145,10 @@ def edited(folder, tmp_path, drop=(), **changes):
 
 
 def oracle(name, kind="AutoModelForCausalLM"):
-    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
+    if getattr(model.config, "attn_logit_softcapping", None):  # the default implementation leaves the cap out
+        model.set_attn_implementation("eager")
+    return model
 
 
 @torch.no_grad()

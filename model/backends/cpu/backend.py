@@ -6,58 +6,42 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
+from ...arithmetic import round_up
 from ...batch import MAX_TOP_LOGPROBS, Batch, Result
 from ...errors import StartupError
 from ...options import BackendOptions
-from ...program.builder import Program
+from ...program.int8 import GROUP
+from ...program.program import Program
 from ..resources import available_cores, free_memory, plan_capacity
-from .integers import ACTIVATION_NORM, FEW_ROWS, GROUP
+from .cache import block_layout
+from .kernels import attention, sampling
+from .kernels.records import Step
+from .kernels.sampling import Edit
+from .kernels.step import FEW_ROWS, Workspace, work
+from .kernels.tiles import STRIP
 from .lowering import Lowering, stride_of
 from .memory import allocate
-from .pages import page_layout
-from .simd import LANES, SUPPORTED, TILE_ROWS, Pointer
-from .step import work
-from .tables import EDIT, STEP
-from .threads import Team
-from .tiles import STRIP
+from .packing import PackedWeights
+from .simd.pointers import NULL, Pointer
+from .simd.target import IS_SUPPORTED, LANES, TILE_ROWS
+from .table import as_array
+from .team import Team
 
-BATCH_ARRAYS = [
-    "tokens",
-    "positions",
-    "table_starts",
-    "block_tables",
-    "sequence_starts",
-    "sample_rows",
-    "sampling",
-    "targets",
-]
-
-
-def pointer_to(tensor: torch.Tensor) -> Pointer:
-    return Pointer(tensor.data_ptr(), str(tensor.dtype).removeprefix("torch."), tensor)
-
-
-def plan_scratch(program: Program, context: int) -> tuple[int, int]:
-    """Where a thread's own copy of a product's input starts, and how many floats the thread needs for any op."""
-    deepest = -(-max(weight.depth for weight in program.weights) // GROUP) * GROUP
-    private_at = max(deepest, TILE_ROWS * STRIP)  # past a normed row, or a tile's sums
-    for_attention = 2 * TILE_ROWS * (context + program.head_size + 2 * GROUP)  # scores, then their int16s
-    most = max(private_at + FEW_ROWS * deepest, for_attention, 3 * stride_of(program.logits))
-    return private_at, -(-most // 1024) * 1024
+MEAN_LOW_BYTE = 127
+PAGE_FLOATS = 1024
 
 
 class CpuBackend:
     overlaps = False
 
     def __init__(self, program: Program, options: BackendOptions) -> None:
-        if not SUPPORTED:
+        if not IS_SUPPORTED:
             raise StartupError("this CPU lacks FMA or F16C, which the tuned kernels need: use --backend reference")
-        in_integers, is_int8 = options.dtype != "float32", options.quantize == "int8"
-        layout = page_layout(program.head_size, in_integers)
-        # An odd number of pages to a block spreads a head's pages over the sets of the CPU's cache.
-        block_stride = (program.num_layers * program.num_kv_heads | 1) * layout["page_size"]
+        self.has_decoder = bool(program.decoder)
+        in_integers = options.dtype != "float32"
+        weight_dtype = choose_weight_dtype(options)
+        layouts, block_stride = block_layout(program, in_integers)
         capacity = plan_capacity(
             program,
             options,
@@ -69,89 +53,113 @@ class CpuBackend:
             free_bytes=free_memory(torch.device("cpu"), options),
             cache_share=0.25,
         )
-        self.capacity = replace(capacity, has_rough_steps=in_integers and not is_int8)
-        weight_dtype = torch.int8 if is_int8 else torch.int16 if in_integers else torch.float32
-        self.lowering = Lowering(program, capacity, weight_dtype)
-        # Where a step finds the weights' low bytes, and whether it moves on through them. A rough one takes their mean.
-        self.stand_ins = np.full(2 * LANES, 0 if is_int8 else 127, np.uint8)
-        self.rough_bytes = self.real_bytes = self.stand_ins.ctypes.data, False
-        if self.capacity.has_rough_steps:
-            self.real_bytes = self.lowering.weights[1].data_ptr(), True
-        num_threads = options.threads or available_cores()
+        self.capacity = replace(capacity, has_rough_steps=weight_dtype == torch.int16)
+
+        weights = PackedWeights(program, weight_dtype)
+        # For a step that does not read the low bytes: int8 has none, and a rough step takes their mean.
+        stand_in = MEAN_LOW_BYTE if self.capacity.has_rough_steps else 0
+        self.stand_in_bytes = Pointer.to(np.full(2 * LANES, stand_in, np.int8))
+        self.low_bytes = Pointer.to(weights.planes[1]) if self.capacity.has_rough_steps else NULL
 
         cache_dtype = torch.int32 if in_integers else torch.float32
         self.cache = allocate(capacity.num_blocks * block_stride, cache_dtype).view(capacity.num_blocks, -1)
-        self.history = allocate(capacity.num_blocks * LANES, torch.int32).view(capacity.num_blocks, -1)
-        self.paged = [tensor.numpy() for tensor in (self.cache, self.history)]
-        rotations = program.rotations(capacity.max_context)
-        self.rotations = None if rotations is None else F.pad(rotations.flatten(), (0, LANES))
-        private_at, scratch_floats = plan_scratch(program, capacity.max_context)
-        self.scratch = allocate(num_threads * scratch_floats, torch.float32)
-        self.tiles = np.zeros(capacity.max_rows * program.num_heads + 1, np.int32)
-        self.edits = np.zeros(capacity.max_samples, EDIT)
-        shapes = [capacity.max_samples, (capacity.max_samples, MAX_TOP_LOGPROBS)]
-        self.result = Result(*(np.zeros(shape, dtype) for shape in shapes for dtype in (np.int32, np.float32)))
-        self.vectors = None if program.task == "generate" else self.lowering.logits.numpy()[:, : program.logits.width]
-
-        steps = np.zeros(1, STEP)
-        self.step = steps[0]
-        for name, value in {
-            "num_heads": program.num_heads,
-            "num_kv_heads": program.num_kv_heads,
-            "head_size": program.head_size,
-            **layout,
-            "private_at": private_at,
-            "plane_size": self.lowering.weights.shape[1],
-            "block_stride": block_stride,
-            "rotations": 0 if self.rotations is None else self.rotations.data_ptr(),
-            "activation_norm": ACTIVATION_NORM >> is_int8,  # a group of int8 weights may have twice the usual norm
-            "history": self.history.data_ptr(),
-            "scratch": self.scratch.data_ptr(),
-            "scratch_stride": 4 * scratch_floats,
-            "tiles": self.tiles.ctypes.data,
-            "edits": self.edits.ctypes.data,
-            "sampled": self.result.tokens.ctypes.data,
-            "logprobs": self.result.logprobs.ctypes.data,
-            "top_tokens": self.result.top_tokens.ctypes.data,
-            "top_logprobs": self.result.top_logprobs.ctypes.data,
-        }.items():
-            self.step[name] = value
-        pointers = pointer_to(self.lowering.weights), pointer_to(self.cache)
-        run_step = partial(work.compiled, self.lowering.table, steps, *pointers)
-        self.team = Team(num_threads, run_step, self.cache.data_ptr())
+        history = allocate(capacity.num_blocks * LANES, torch.int32).view(capacity.num_blocks, -1)
+        self.paged_arrays = [self.cache.numpy(), history.numpy()]
+        self.edits = np.zeros(capacity.max_samples, Edit.dtype)
+        self.edits_address = self.edits.ctypes.data
+        self.result = Result(
+            tokens=np.zeros(capacity.max_samples, np.int32),
+            logprobs=np.zeros(capacity.max_samples, np.float32),
+            top_tokens=np.zeros((capacity.max_samples, MAX_TOP_LOGPROBS), np.int32),
+            top_logprobs=np.zeros((capacity.max_samples, MAX_TOP_LOGPROBS), np.float32),
+        )
+        self.lowering = Lowering(program, capacity, weights, layouts, history, self.result)
+        self.step = np.zeros(1, Step.dtype)
+        self.team = self._start_team(program, weights, options.threads or available_cores())
         self.team.work(0)  # an empty step, to compile the kernels or load them
         work.write_checksums()
 
+    def _start_team(self, program: Program, weights: PackedWeights, num_threads: int) -> Team:
+        private_input_at, scratch_stride = plan_scratch(program, self.capacity.max_context)
+        self.scratch = allocate(num_threads * scratch_stride, torch.float32)
+        self.tilings = as_array(list(self.lowering.tilings.values()))
+        workspace = Workspace(
+            entries=self.lowering.table.packed_entries.ctypes.data,
+            tilings=self.tilings.ctypes.data,
+            num_tilings=len(self.tilings),
+            scratch=Pointer.to(self.scratch),
+            scratch_stride=scratch_stride,
+            private_input_at=private_input_at,
+        )
+        self.workspace = as_array([workspace])
+        addresses = self.workspace.ctypes.data, self.step.ctypes.data
+        run = partial(work.compiled, *addresses, Pointer.to(weights.planes), Pointer.to(self.cache))
+        return Team(num_threads, run, first_unmapped=self.cache.data_ptr())
+
     def launch(self, batch: Batch) -> Callable[[], Result]:
         for source, target in batch.copies:
-            for blocks in self.paged:
-                blocks[target] = blocks[source]
-        step, count = self.step, len(batch.sample_rows)
-        step["num_rows"], step["num_sequences"], step["num_samples"] = (
-            len(batch.tokens),
-            len(batch.sequence_starts) - 1,
-            count,
-        )
-        step["num_blocks"] = len(batch.block_tables)
-        step["low_bytes"], step["low_pace"] = self.rough_bytes if batch.is_rough else self.real_bytes
-        split = self.lowering.num_encoder_ops
-        step["first_op"], step["last_op"] = (0, split) if batch.encodes else (split, len(self.lowering.table))
-        step["input_lengths"] = 0 if batch.input_lengths is None else batch.input_lengths.ctypes.data
-        for name in BATCH_ARRAYS:
-            step[name] = getattr(batch, name).ctypes.data
-        self.edits[:count] = 0
-        for index, bias in batch.biases.items():
-            self.edits[index] = len(bias.tokens), bias.tokens.ctypes.data, bias.values.ctypes.data, 0
-        for index, mask in batch.masks.items():
-            self.edits["mask"][index] = mask.ctypes.data
+            for array in self.paged_arrays:
+                array[target] = array[source]
+        self._write_step(batch)
+        self._write_edits(batch)
         self._map_next_blocks(batch)
         self.team.run()
-        if self.vectors is not None:
-            return partial(Result.of_vectors, self.vectors[:count])
-        return lambda: Result(*(array[:count] for array in self.result[:4]))
+
+        count = len(batch.sample_rows)
+        if not self.has_decoder:
+            return partial(Result.of_vectors, self.lowering.output[:count].numpy())
+        return partial(self.result.first, count)
+
+    def _write_step(self, batch: Batch) -> None:
+        decoder_start = self.lowering.num_encoder_entries
+        reads_low_bytes = self.capacity.has_rough_steps and not batch.is_rough
+        self.step[0] = Step(
+            first_op=0 if batch.encodes else decoder_start,
+            end_op=decoder_start if batch.encodes else len(self.lowering.table),
+            num_rows=len(batch.tokens),
+            num_sequences=len(batch.sequence_starts) - 1,
+            num_samples=len(batch.sample_rows),
+            num_table_entries=len(batch.block_tables),
+            tokens=Pointer.to(batch.tokens),
+            positions=Pointer.to(batch.positions),
+            table_starts=Pointer.to(batch.table_starts),
+            block_tables=Pointer.to(batch.block_tables),
+            sequence_starts=Pointer.to(batch.sequence_starts),
+            input_lengths=Pointer.to(batch.input_lengths),
+            sample_rows=Pointer.to(batch.sample_rows),
+            targets=Pointer.to(batch.targets),
+            sampling=batch.sampling.ctypes.data,
+            edits=self.edits_address,
+            low_bytes=self.low_bytes if reads_low_bytes else self.stand_in_bytes,
+            low_pace=int(reads_low_bytes),
+        ).as_tuple()
+
+    def _write_edits(self, batch: Batch) -> None:
+        self.edits[: len(batch.sample_rows)] = 0
+        for index, bias in batch.biases.items():
+            self.edits[index] = Edit(len(bias.tokens), Pointer.to(bias.tokens), Pointer.to(bias.values)).as_tuple()
+        for index, mask in batch.masks.items():
+            self.edits["mask"][index] = mask.ctypes.data
 
     def _map_next_blocks(self, batch: Batch) -> None:
         """New blocks are given out in order, and a step's worth of them is kept ready."""
-        cache, capacity = self.paged[0], self.capacity
-        count = min(int(batch.block_tables.max()) + 2 + capacity.max_rows // LANES, capacity.num_blocks)
-        self.team.expect_writes(self.cache.data_ptr() + count * cache.strides[0])
+        blocks_in_step = self.capacity.max_rows // LANES + 1
+        count = min(int(batch.block_tables.max()) + 1 + blocks_in_step, self.capacity.num_blocks)
+        block_bytes = self.paged_arrays[0].strides[0]
+        self.team.expect_writes(self.cache.data_ptr() + count * block_bytes)
+
+
+def choose_weight_dtype(options: BackendOptions) -> torch.dtype:
+    if options.quantize == "int8":
+        return torch.int8
+    return torch.float32 if options.dtype == "float32" else torch.int16
+
+
+def plan_scratch(program: Program, context: int) -> tuple[int, int]:
+    """Where a thread's own copy of a product's input starts, and how many floats the thread needs for any op."""
+    deepest = round_up(max(weight.depth for weight in program.weights), GROUP)
+    private_input_at = max(deepest, TILE_ROWS * STRIP)  # past a normed row, or a tile's sums
+    for_products = private_input_at + FEW_ROWS * deepest
+    for_attention = [attention.scratch_size(context, spec.head_size) for spec in program.cache_layers]
+    for_sampler = sampling.SCRATCH_ROWS * stride_of(program.output.width)
+    return private_input_at, round_up(max(for_products, for_sampler, *for_attention), PAGE_FLOATS)

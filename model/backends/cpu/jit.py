@@ -11,12 +11,18 @@ from typing import Any
 import numba
 from numba.core import event
 
+from ... import arithmetic
+
 # Kernels allocate nothing, so they need no reference counts, and they never raise.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 kernel = numba.njit(**_OPTIONS, no_cpython_wrapper=True)
 inlined = numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)
 # numba optimizes a callee again in every caller above it. Merging the outer levels first halves the compile time.
 merged = numba.njit(**_OPTIONS, inline="always")
+
+ceil_div = inlined(arithmetic.ceil_div)
+round_up = inlined(arithmetic.round_up)
+
 CACHED_FILES = "*/*.nb[ci]"  # numba's code, and its index
 
 
@@ -52,7 +58,8 @@ class EntryPoint:
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 remove_damaged(folder)
-                self.folder, numba.config.CACHE_DIR = folder, str(folder)
+                self.folder = folder
+                numba.config.CACHE_DIR = str(folder)
                 self.compiled.enable_caching()
         numba.config.CACHE_DIR = previous
 
@@ -67,7 +74,7 @@ class EntryPoint:
 def cache_folder() -> Path:
     """numba notices edits to a function's own file only, so the folder is named after all that it may call."""
     model = Path(__file__).parents[2]
-    patterns = ["*.py", "program/*.py", "backends/*.py", "backends/cpu/*.py"]
+    patterns = ["*.py", "program/*.py", "backends/*.py", "backends/cpu/**/*.py"]
     sources = b"".join(path.read_bytes() for pattern in patterns for path in sorted(model.glob(pattern)))
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return root / "redpoll" / f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}"

@@ -1,208 +1,325 @@
-"""Turn a Program into packed weights, buffers and a table of ops."""
+"""Turn a Program's ops into the table that the kernels walk, with buffers for their values."""
 
-from collections.abc import Mapping
-from itertools import accumulate
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ...batch import Capacity
-from ...checkpoint.reader import Weight
-from ...program.builder import Attend, Embed, Experts, Linear, Norm, Normalize, Op, Pool, Program, Store, Value
-from ..progress import with_progress
-from .integers import GROUP, RECORD, stored_depth
-from .linear import count_strips, in_strips, pack
+from ...arithmetic import ceil_div, round_up
+from ...batch import Capacity, Result
+from ...program.int8 import GROUP
+from ...program.ops import (
+    Activation,
+    Attend,
+    AttentionSpec,
+    Elementwise,
+    Embed,
+    Experts,
+    Linear,
+    Norm,
+    Normalize,
+    Op,
+    Pool,
+    Select,
+    Store,
+    Value,
+)
+from ...program.program import Program
+from ...program.weight import Weight
+from .kernels.attention import AttendOp, Tiling
+from .kernels.experts import CombineOp, DispatchOp, Picks, RouteOp
+from .kernels.integers import ACTIVATION_NORM, GROUP_FLOATS, QuantizeOp
+from .kernels.linear import EmbedOp, LinearOp
+from .kernels.pages import PageLayout
+from .kernels.records import Matrix, NormVectors
+from .kernels.rows import ElementwiseOp, NormalizeOp, PoolOp, SelectOp
+from .kernels.sampling import SampleOp
+from .kernels.store import RopeTable, StoreOp
+from .kernels.tiles import STRIP
 from .memory import allocate
-from .outliers import attention_factors, column_factors
-from .simd import LANES
-from .tables import OP, Kind
-from .tiles import STRIP
+from .outliers import attention_factors
+from .packing import PackedWeights, in_panels
+from .simd.pointers import NULL, Pointer
+from .simd.target import LANES, LINE, TILE_ROWS
+from .table import Table
 
-SAMPLED_EXPERTS = 4  # a layer's experts share their input, and so its factors, which these few decide
+BLOCK_FLOATS = 96 * 1024  # a block of rows this large stays in the second-level cache beside a strip
+NO_WINDOW = 2**31
 
 
-def stride_of(value: Value) -> int:
+class Operand(NamedTuple):
+    """A product's input, in the form that its kernel takes."""
+
+    x: Matrix
+    tile_stride: int
+    may_be_private: bool = False
+
+
+def stride_of(width: int) -> int:
     """Whole strips, and one line more, so that a column's rows fall in different sets of the cache."""
-    return -(-value.width // STRIP) * STRIP + 16
+    return round_up(width, STRIP) + LINE
 
 
 class Lowering:
-    def __init__(self, program: Program, capacity: Capacity, dtype: torch.dtype) -> None:
-        self.capacity, self.is_quantized = capacity, dtype != torch.float32
+    def __init__(
+        self,
+        program: Program,
+        capacity: Capacity,
+        weights: PackedWeights,
+        layouts: list[PageLayout],
+        history: torch.Tensor,
+        result: Result,
+    ) -> None:
+        self.capacity = capacity
+        self.weights = weights
+        self.layouts = layouts
+        self.history = Pointer.to(history)
+        self.attention_factors = attention_factors(program) if weights.in_integers else {}
         self.owners = program.assign_buffers()
         self.buffers: dict[object, torch.Tensor] = {}
-        self.vectors: dict[torch.Tensor, torch.Tensor] = {}  # the table holds only addresses
-        self.rows: list[dict[str, float]] = []
-        self.factors: dict[Weight | Op, torch.Tensor | None] = {}
-        self._pack_weights(program, dtype)
-        if self.is_quantized:
-            self.factors.update(attention_factors(program).items())
-        for op in program.stage(encodes=True):
+        self.tilings: dict[int, Tiling] = {}  # by the size of group
+        self.padded = cache(padded)  # so that the layers which share a tensor share its copy
+        self.rotations = cache(lambda rope: padded(rope.table(capacity.max_context)))
+
+        self.table = Table()
+        for op in program.encoder:
             self._lower(op)
-        self.num_encoder_ops = len(self.rows)
-        for op in program.stage(encodes=False):
+        self.num_encoder_entries = len(self.table)
+        for op in program.decoder:
             self._lower(op)
-        self._emit(Kind.SAMPLE, program.logits, self._buffer(program.logits), program.logits)
-        self.logits = self.buffers[self.owners[program.logits]].view(capacity.max_samples, -1)
-
-        self.table = np.array([tuple(row.get(name, 0) for name in OP.names or ()) for row in self.rows], OP)
-        linears = np.flatnonzero(self.table["kind"] == Kind.LINEAR)
-        self.table["next_linear"][linears] = np.roll(linears, -1)
-
-    def _pack_weights(self, program: Program, dtype: torch.dtype) -> None:
-        gated = {op.weight for op in program.ops if isinstance(op, Linear) and op.gated}
-        gated |= {weight for op in program.ops if isinstance(op, Experts) for weight in op.ups}
-        sizes = {
-            weight: count_strips.py_func(weight.width >> (weight in gated), weight in gated)
-            * STRIP
-            * self._depth(weight)
-            for weight in program.weights
-        }
-        self.offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        planes, element = (dtype.itemsize, torch.int8) if self.is_quantized else (1, dtype)
-        self.weights = allocate(planes * sum(sizes.values()), element).view(planes, -1)
-        experts = [op for op in program.ops if isinstance(op, Experts)]
-        layer_of = {up: op for op in experts for up in op.ups}
-        down_of = {up: down for op in experts for up, down in zip(op.ups, op.downs, strict=True)}
-        downs = set(down_of.values())
-        # Each expert's down comes before its up, which takes over its factors.
-        for weight in with_progress(sorted(sizes, key=lambda weight: weight not in downs)):
-            tensor = weight.read()
-            if self.is_quantized:
-                tensor = self._evened(weight, tensor, layer_of.get(weight), down_of.get(weight))
-            pack(tensor, weight in gated, self.weights[:, self.offsets[weight] :][:, : sizes[weight]])
-
-    def _evened(self, weight: Weight, tensor: torch.Tensor, layer: Experts | None, down: Weight | None) -> torch.Tensor:
-        """Find a weight's factors, and divide by them. `layer` and `down` are given for an expert's up."""
-        owner = layer or weight
-        if owner not in self.factors:
-            sample = [up.read() for up in layer.ups[:SAMPLED_EXPERTS]] if layer else [tensor]
-            self.factors[owner] = column_factors(*sample)
-        if (factors := self.factors[owner]) is not None:
-            # bfloat16 has the range for it, and so needs no wider copy.
-            tensor = tensor / factors.to(torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32)
-        if down and (later := self.factors[down]) is not None:  # all experts' rows are quantized by one op
-            tensor = tensor * torch.cat([torch.ones_like(later), later])[:, None]
-        return tensor
-
-    def _depth(self, weight: Weight) -> int:
-        return stored_depth(weight.depth) if self.is_quantized else weight.depth
+        if program.decoder:
+            self._lower_sampler(program.output, result)
+        self.table.pack()
+        self.output = self._buffer(program.output)[:, : program.output.width]
 
     def _lower(self, op: Op) -> None:
+        selected = op.out.selected
+        y = self._matrix(op.out)
+        width = op.out.width
         match op:
             case Embed():
-                table = {"weight": self.offsets[op.tokens], "depth": self._depth(op.tokens)} | self._factors(op.tokens)
-                self._emit(Kind.EMBED, op.out, 0, op.out, positions=self._vector(op.positions), **table)
+                self.table.add(self._embed(op), selected)
+            case Elementwise():
+                self.table.add(self._elementwise(op), selected)
             case Linear():
                 self._lower_linear(op)
-            case Store():
-                key_norm = {f"key_{name}": value for name, value in self._norm(op.key_norm).items()}
-                norms = self._norm(op.query_norm) | key_norm
-                self._emit(Kind.STORE, op.out, self._buffer(op.x), op.x, layer=op.layer, **norms, **self._factors(op))
-            case Attend():
-                fields = {"layer": op.layer, "window": op.window, "score_scale": op.scale}
-                fields |= {"over_input": op.over_input, "bias": self._vector(op.bias)}
-                fields["depth"] = 0 if op.bias is None else op.bias.shape[1] // 2
-                self._emit(Kind.ATTEND, op.out, self._buffer(op.x), op.x, **fields, **self._factors(op))
             case Normalize():
-                self._emit(Kind.NORM, op.out, self._buffer(op.x), op.x, **self._norm(op.norm))
-            case Pool():
-                self._emit(Kind.POOL, op.out, self._buffer(op.x), op.x, mean=op.mean)
+                normalize = NormalizeOp(self._matrix(op.x), y, width, self._norm(op.norm), self._matrix(op.addend))
+                self.table.add(normalize, selected)
             case Experts():
                 self._lower_experts(op)
+            case Store():
+                self.table.add(self._store(op), selected)
+            case Attend():
+                self.table.add(self._attend(op), selected)
+            case Select():
+                self.table.add(SelectOp(self._matrix(op.x), y, width), selected)
+            case Pool():
+                self.table.add(PoolOp(self._matrix(op.x), y, width, op.mean), selected)
 
-    def _lower_experts(self, op: Experts) -> None:
-        top_k, wide, inner = op.top_k, Value(op.x.width, op.out.selected), Value(op.downs[0].depth, op.out.selected)
-        # A thread may lag by a layer, and must still find this layer's counts, so `routes` is never shared.
-        routes = self._vector(torch.zeros(len(op.ups) + 1))
-        picks = {"picks": self._buffer(Value(2 * top_k), "picks"), "top_k": top_k}
-        scores = self._buffer(op.scores)
-        self._emit(Kind.ROUTE, op.scores, scores, op.scores, routes=routes, renormalized=op.renormalized, **picks)
-        x = self._emit_into("dispatched", Kind.DISPATCH, wide, self._buffer(op.x), top_k, **picks)
-        for weights, source, out, gated in [(op.ups, wide, inner, True), (op.downs, inner, wide, False)]:
-            x, strides = self._operand("expert input", source, x, self._factors(op) if gated else {}, top_k)
-            y, bias = self._buffer(out, f"expert output {gated}", top_k), self._vector(torch.zeros(2 * stride_of(out)))
-            shared = {"y": y, "bias": bias, "gated": gated, "activation": op.activation if gated else 0}
-            for expert, weight in enumerate(weights):
-                place = {"weight": self.offsets[weight], "depth": self._depth(weight), "routes": routes + 4 * expert}
-                self._emit(Kind.LINEAR, out, x, source, **shared, **place, **strides)
-            x = y
-        self._emit(Kind.COMBINE, op.out, x, wide, residual=self._buffer(op.residual), **picks)
-
-    def _lower_linear(self, op: Linear) -> None:
-        x, residual = self._input(op.x, op.out, "x"), self._input(op.residual, op.out, "residual") if op.residual else 0
-        scaling = self._norm(op.norm) | self._factors(op.weight)
-        x, strides = self._operand("operand", Value(op.x.width, op.out.selected), x, scaling)
-        bias = torch.zeros(op.weight.width) if op.bias is None else op.bias
-        self._emit(
-            Kind.LINEAR,
-            op.out,
-            x,
-            op.x,
-            depth=self._depth(op.weight),
-            weight=self.offsets[op.weight],
-            bias=self._vector(in_strips(bias[:, None], op.gated).flatten()),
-            activation=op.activation,
-            gated=op.gated,
-            residual=residual,
-            **strides,
+    def _embed(self, op: Embed) -> EmbedOp:
+        return EmbedOp(
+            table=self.weights.places[op.tokens],
+            factors=self.padded(self.weights.factors.get(op.tokens)),
+            positions=Matrix(self.padded(op.positions), stride=op.out.width),
+            history=self.history,
+            y=self._matrix(op.out),
+            width=op.out.width,
         )
 
-    def _operand(
-        self, role: str, value: Value, x: int, scaling: Mapping[str, float], copies: int = 0
-    ) -> tuple[int, dict[str, int]]:
-        """Prepare the input of the product that is emitted next, or of several experts' if there are `copies`."""
-        if not self.is_quantized:
-            y = self._emit_into(role, Kind.NORM, value, x, 1, **scaling) if scaling else x
-            return y, {"input_stride": stride_of(value)}
-        shared, copies = {"may_be_private": not copies}, copies or 1
-        y = self._buffer(Value(-(-value.width // GROUP) * RECORD), role, copies)
-        stride = copies * self.capacity.max_rows * RECORD
-        self._emit(Kind.QUANTIZE, value, x, value, y=y, y_stride=stride, copies=copies, **shared, **scaling)
-        return y, {"x_stride": RECORD, "input_stride": stride, **shared}
+    def _elementwise(self, op: Elementwise) -> ElementwiseOp:
+        return ElementwiseOp(
+            x=self._matrix(op.x),
+            y=self._matrix(op.out),
+            width=op.out.width,
+            activation=op.activation,
+            factor=self._matrix(op.factor),
+            is_one_factor=op.factor is not None and op.factor.width == 1,
+            scale=op.scale,
+            addend=self._matrix(op.addend),
+        )
 
-    def _input(self, value: Value, out: Value, role: str) -> int:
-        """The address of an input with the same rows as `out`."""
-        if out.selected and not value.selected:
-            return self._emit_into(role, Kind.SELECT, Value(value.width, selected=True), self._buffer(value))
-        return self._buffer(value)
+    def _lower_sampler(self, logits: Value, result: Result) -> None:
+        sample = SampleOp(
+            logits=self._matrix(logits),
+            vocab_size=logits.width,
+            history=self.history,
+            tokens=Pointer.to(result.tokens),
+            logprobs=Pointer.to(result.logprobs),
+            top_tokens=Pointer.to(result.top_tokens),
+            top_logprobs=Pointer.to(result.top_logprobs),
+        )
+        self.table.add(sample, selected=True)
 
-    def _emit_into(self, role: str, kind: Kind, out: Value, x: int, copies: int = 1, **fields: float) -> int:
-        """Add an op that the Program leaves implicit, writing to a buffer kept for `role`."""
-        y = self._buffer(out, role, copies)
-        self._emit(kind, out, x, out, y=y, copies=copies, **fields)
-        return y
+    # Products
 
-    def _emit(self, kind: Kind, out: Value, x: int, x_like: Value, **fields: float) -> None:
-        y = fields.pop("y", 0) or self._buffer(out)
-        shape = {
-            "selected": out.selected,
-            "width": out.width,
-            "x_stride": stride_of(x_like),
-            "y_stride": stride_of(out),
-        }
-        self.rows.append({"kind": kind, "x": x, "y": y, "copies": 1, **shape, **fields})
+    def _lower_linear(self, op: Linear) -> None:
+        selected = op.out.selected
+        factors = self.weights.factors.get(op.weight)
+        operand = self._lower_operand(self._matrix(op.x), op.x.width, selected, op.norm, factors)
+        product = self._product(op.weight, operand, self._matrix(op.out), op.activation, op.gated)
+        product = replace(product, scale=op.scale, addend=self._matrix(op.addend))
+        if op.bias is not None:
+            product.bias = padded(in_panels(op.bias[:, None], op.gated))
+        self.table.add(product, selected, may_be_private=operand.may_be_private)
 
-    def _buffer(self, value: Value, role: str = "", copies: int = 1) -> int:
-        key = (role, value.width) if role else self.owners[value]
+    def _product(self, weight: Weight, operand: Operand, y: Matrix, activation: Activation, gated: bool) -> LinearOp:
+        place = self.weights.places[weight]
+        return LinearOp(
+            weight=place,
+            plane_size=self.weights.planes.shape[1],
+            rows_per_block=max(BLOCK_FLOATS // place.depth, 4 * TILE_ROWS),
+            x=operand.x,
+            tile_stride=operand.tile_stride,
+            y=y,
+            bias=self._temporary("zeros", place.num_strips * STRIP, rows=1).start,
+            activation=activation,
+            gated=gated,
+            scale=1.0,
+            addend=Matrix(),
+        )
+
+    def _lower_operand(
+        self,
+        x: Matrix,
+        width: int,
+        selected: bool,
+        norm: Norm | None = None,
+        factors: torch.Tensor | None = None,
+        top_k: int | None = None,
+    ) -> Operand:
+        """Add the op that prepares x for the next product or, given `top_k`, for all of a layer's experts."""
+        copies = top_k or 1
+        rows = copies * self.capacity.max_rows
+        if not self.weights.in_integers:
+            if norm is None:
+                return Operand(x, x.stride)
+            normed = self._temporary("normed", width, rows)
+            self.table.add(NormalizeOp(x, normed, width, self._norm(norm), addend=Matrix()), selected)
+            return Operand(normed, normed.stride)
+
+        has_low_bytes = len(self.weights.planes) == 2
+        quantize = QuantizeOp(
+            x=x,
+            width=width,
+            norm=self._norm(norm),
+            factors=self.padded(factors),
+            # A group of int8 weights may have twice the usual norm.
+            target_norm=ACTIVATION_NORM if has_low_bytes else ACTIVATION_NORM // 2,
+            y=self._temporary("quantized", ceil_div(width, GROUP) * GROUP_FLOATS, rows).start,
+            group_stride=rows * GROUP_FLOATS,
+        )
+        self.table.add(quantize, selected, copies=copies, may_be_private=top_k is None)
+        return Operand(Matrix(quantize.y, stride=GROUP_FLOATS), quantize.group_stride, may_be_private=top_k is None)
+
+    def _lower_experts(self, op: Experts) -> None:
+        selected = op.out.selected
+        width = op.x.width
+        inner_width = op.downs[0].depth
+        num_slots = op.top_k * self.capacity.max_rows
+        slots = self._temporary("slots", num_slots, rows=1).start
+        picks = Picks(op.top_k, slots, shares=self._temporary("shares", num_slots, rows=1).start)
+        # A thread may lag by a layer, and must still find this layer's counts, so these are never shared.
+        expert_starts = Pointer.to(np.zeros(len(op.ups) + 1, np.int32))
+        dispatched = self._temporary("dispatched", width, num_slots)
+        inner = self._temporary("experts' inner rows", inner_width, num_slots)
+        outputs = self._temporary("experts' outputs", width, num_slots)
+
+        self.table.add(RouteOp(self._matrix(op.scores), len(op.ups), op.renormalized, picks, expert_starts), selected)
+        self.table.add(DispatchOp(self._matrix(op.x), dispatched, width, picks), selected, copies=op.top_k)
+        operand = self._lower_operand(dispatched, width, selected, factors=self.weights.factors.get(op), top_k=op.top_k)
+        for expert, up in enumerate(op.ups):
+            product = self._product(up, operand, inner, op.activation, gated=True)
+            self.table.add(product, selected, expert_start=expert_starts + expert)
+        operand = self._lower_operand(inner, inner_width, selected, top_k=op.top_k)
+        for expert, down in enumerate(op.downs):
+            product = self._product(down, operand, outputs, Activation.NONE, gated=False)
+            self.table.add(product, selected, expert_start=expert_starts + expert)
+        self.table.add(CombineOp(outputs, self._matrix(op.out), width, picks, self._matrix(op.addend)), selected)
+
+    # Attention
+
+    def _store(self, op: Store) -> StoreOp:
+        spec = op.spec
+        factors = self.attention_factors.get(op)
+        rope = RopeTable(Matrix(), width=0, interleaved=False)
+        if spec.rope:
+            rope = RopeTable(Matrix(self.rotations(spec.rope), spec.rope.width), spec.rope.width, spec.rope.interleaved)
+        return StoreOp(
+            queries=self._matrix(op.queries),
+            keys=self._matrix(op.keys),
+            values=self._matrix(op.values),
+            y=self._matrix(op.out),
+            num_kv_heads=spec.num_kv_heads,
+            group_size=spec.group_size,
+            layout=self.layouts[op.layer],
+            query_norm=self._norm(spec.query_norm and spec.query_norm.for_each_of(spec.num_heads)),
+            key_norm=self._norm(spec.key_norm and spec.key_norm.for_each_of(spec.num_kv_heads)),
+            rope=rope,
+            key_factors=padded(1 / factors.keys) if factors else NULL,
+            value_factors=padded(1 / factors.values) if factors else NULL,
+        )
+
+    def _attend(self, op: Attend) -> AttendOp:
+        spec = op.spec
+        factors = self.attention_factors.get(op)
+        position_bias = Matrix()
+        if spec.position_bias is not None:
+            num_columns = spec.position_bias.shape[1]
+            position_bias = Matrix(self.padded(spec.position_bias) + num_columns // 2, stride=num_columns)
+        return AttendOp(
+            queries=self._matrix(op.queries),
+            y=self._matrix(op.out),
+            num_kv_heads=spec.num_kv_heads,
+            tiling=self._tiling(spec),
+            layout=self.layouts[op.layer],
+            over_input=op.over_input,
+            window=spec.window or NO_WINDOW,
+            scale=spec.scale,
+            soft_cap=spec.soft_cap or 0.0,
+            position_bias=position_bias,
+            query_factors=padded(factors.keys) if factors else NULL,
+            output_factors=padded(factors.values) if factors else NULL,
+        )
+
+    def _tiling(self, spec: AttentionSpec) -> Tiling:
+        if spec.group_size not in self.tilings:
+            count = np.zeros(1, np.int32)
+            starts = np.zeros(self.capacity.max_rows * spec.group_size + 1, np.int32)
+            self.tilings[spec.group_size] = Tiling(spec.group_size, Pointer.to(count), Pointer.to(starts))
+        return self.tilings[spec.group_size]
+
+    # Memory
+
+    def _matrix(self, value: Value | None) -> Matrix:
+        if value is None:
+            return Matrix()
+        buffer = self._buffer(value.whole)
+        return Matrix(Pointer.to(buffer) + value.start, buffer.stride(0))
+
+    def _buffer(self, value: Value) -> torch.Tensor:
+        rows = self.capacity.max_samples if value.selected else self.capacity.max_rows
+        return self._allocate_once(self.owners[value], value.width, rows)
+
+    def _temporary(self, role: str, width: int, rows: int) -> Matrix:
+        """Memory that is needed only within one of the Program's ops, and that all of them share."""
+        buffer = self._allocate_once((role, width, rows), width, rows)
+        return Matrix(Pointer.to(buffer), buffer.stride(0))
+
+    def _allocate_once(self, key: object, width: int, rows: int) -> torch.Tensor:
         if key not in self.buffers:
-            rows = self.capacity.max_samples if value.selected and not role else self.capacity.max_rows
-            self.buffers[key] = allocate(copies * rows * stride_of(value), torch.float32)
-        return self.buffers[key].data_ptr()
+            self.buffers[key] = allocate(rows * stride_of(width), torch.float32).view(rows, -1)
+        return self.buffers[key]
 
-    def _norm(self, norm: Norm | None) -> dict[str, float]:
+    def _norm(self, norm: Norm | None) -> NormVectors:
         if norm is None:
-            return {}
-        return {"scale": self._vector(norm.scale), "shift": self._vector(norm.shift), "epsilon": norm.epsilon}
+            return NormVectors()
+        return NormVectors(self.padded(norm.scale), self.padded(norm.shift), norm.epsilon)
 
-    def _factors(self, owner: Weight | Op) -> dict[str, int]:
-        factors = self.factors.get(owner)
-        return {} if factors is None else {"factors": self._vector(factors)}
 
-    def _vector(self, values: torch.Tensor | None) -> int:
-        if values is None:
-            return 0
-        if values not in self.vectors:
-            self.vectors[values] = F.pad(values.flatten(), (0, LANES))
-        return self.vectors[values].data_ptr()
+def padded(values: torch.Tensor | None) -> Pointer:
+    """A flat copy that can be read in whole vectors."""
+    return NULL if values is None else Pointer.to(F.pad(values.flatten(), (0, LANES)))

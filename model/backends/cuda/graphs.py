@@ -6,17 +6,26 @@ import torch
 
 from ...batch import Batch, Result
 from .launch import Launch
-from .lowering import Lowering
+from .memory import Memory
 from .staging import Stage
+
+Graph = Callable[[], None]
+FINER_BUCKETS_FROM = 128  # rows, from where a step is bound by arithmetic, so that padding costs time
 
 
 def bucket_sizes(max_rows: int) -> list[int]:
-    """Powers of two, and from 128 up the sizes halfway between."""
-    sizes = [size for power in range(20) for size in (1 << power, 3 << power >> 1 if power > 6 else 1)]
-    return sorted({min(size, max_rows) for size in sizes})
+    """Powers of two, and the sizes halfway between the large ones."""
+    sizes = []
+    power = 1
+    while power < max_rows:
+        sizes.append(power)
+        if power >= FINER_BUCKETS_FROM:
+            sizes.append(power + power // 2)
+        power *= 2
+    return [size for size in sizes if size < max_rows] + [max_rows]
 
 
-def capture(launches: list[Launch], device: torch.device) -> Callable[[], None]:
+def capture(launches: list[Launch], device: torch.device) -> Graph:
     def run() -> None:
         for launch in launches:
             launch()
@@ -30,30 +39,31 @@ def capture(launches: list[Launch], device: torch.device) -> Callable[[], None]:
     return graph.replay
 
 
-class Courier:
-    """Carries one step to the card and its result back, through pinned memory, without waiting for either."""
+class PinnedStep:
+    """Pinned memory for one step's input and result, which are copied to the card and back without waiting."""
 
-    def __init__(self, lowering: Lowering) -> None:
-        on_card = lowering.device.type == "cuda"
-        self.device_words, self.device_results = lowering.words, lowering.results
-        self.words = torch.zeros(lowering.words.shape, dtype=torch.int32, pin_memory=on_card)
-        self.results = torch.zeros(lowering.results.shape, dtype=torch.int32, pin_memory=on_card)
-        vector_width = 0 if lowering.program.task == "generate" else lowering.program.logits.width
-        self.stage = Stage(lowering.layout, self.words.numpy(), self.results.numpy(), vector_width)
+    def __init__(self, memory: Memory) -> None:
+        on_card = memory.device.type == "cuda"
+        self.memory = memory
+        self.words = torch.zeros(memory.words.shape, dtype=torch.int32, pin_memory=on_card)
+        self.results = torch.zeros(memory.results.shape, dtype=torch.int32, pin_memory=on_card)
+        vector_width = 0 if memory.program.decoder else memory.program.output.width
+        self.stage = Stage(memory.layout, self.words.numpy(), self.results.numpy(), vector_width)
         self.done = torch.cuda.Event() if on_card else None
 
-    def run(self, batch: Batch, bucket: int, graph: Callable[[], None]) -> Callable[[], Result]:
+    def run(self, batch: Batch, bucket: int, graph: Graph) -> Callable[[], Result]:
         self._wait()  # the card may still be reading this memory for an earlier step
-        size, count = self.stage.write(batch, bucket), len(batch.sample_rows)
-        self.device_words[:size].copy_(self.words[:size], non_blocking=True)
+        num_words = self.stage.write(batch, bucket)
+        num_samples = len(batch.sample_rows)
+        self.memory.words[:num_words].copy_(self.words[:num_words], non_blocking=True)
         graph()
-        self.results.copy_(self.device_results, non_blocking=True)
+        self.results.copy_(self.memory.results, non_blocking=True)
         if self.done:
             self.done.record()
 
         def result() -> Result:
             self._wait()
-            return self.stage.read(count)
+            return self.stage.read(num_samples)
 
         return result
 

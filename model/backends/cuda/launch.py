@@ -1,13 +1,12 @@
 """A kernel call that can be replayed, and the card that it is sized for."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 
-Tensor: TypeAlias = tl.tensor  # inside a kernel: a pointer, a scalar or a block
+AMPERE = 80  # the first capability with bfloat16 and asynchronous copies
 
 
 @dataclass(frozen=True)
@@ -19,16 +18,18 @@ class Card:
     @staticmethod
     def of(device: torch.device) -> "Card":
         if device.type != "cuda":  # Triton's interpreter runs a few large programs fastest
-            return Card(75, 64 << 10, 1)
-        card = torch.cuda.get_device_properties(device)
-        shared = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-        return Card(10 * card.major + card.minor, shared, card.multi_processor_count)
+            return Card(capability=75, shared_bytes=64 << 10, num_processors=1)
+        properties = torch.cuda.get_device_properties(device)
+        shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+        return Card(10 * properties.major + properties.minor, shared_bytes, properties.multi_processor_count)
 
 
 class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+        self.kernel = kernel
+        self.grid = grid
         # Whether a multiply and an add are fused can depend on a tile's layout, and that would change bits.
-        self.kernel, self.grid, self.arguments = kernel, grid, arguments | {"enable_fp_fusion": False}
+        self.arguments = arguments | {"enable_fp_fusion": False}
 
     def __call__(self) -> None:
         self.kernel[self.grid](**self.arguments)

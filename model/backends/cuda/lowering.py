@@ -1,17 +1,16 @@
-"""A Program's memory on the card, and the kernel launches that run it for a bucket of rows."""
+"""Turn a Program's ops into the kernel launches that run them for one bucket of rows."""
 
-import math
+from functools import cache
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
-from ...batch import Capacity
-from ...checkpoint.reader import Weight
-from ...program.builder import (
+from ...program.ops import (
     Activation,
     Attend,
+    Elementwise,
     Embed,
     Experts,
     Linear,
@@ -19,292 +18,334 @@ from ...program.builder import (
     Normalize,
     Op,
     Pool,
-    Program,
+    Select,
     Store,
     Value,
+    inputs,
 )
-from ...program.int8 import GROUP, quantize
-from ..progress import with_progress
-from . import attention, linear, sampling
-from . import rows as by_row
+from ...program.weight import Weight
+from .kernels import attention, experts, linear, rows, sampling, store
 from .launch import Card, Launch
-from .staging import RESULT, SAMPLE, Layout
+from .memory import Memory, stride_of
+from .staging import RESULT, SAMPLE, word_of, words_in
+from .tiles import SMALLEST, attention_tile, product_tile
 
-BLOCK_SIZE, STRANDS = attention.BLOCK_SIZE.value, attention.STRANDS.value
-MOST_SPLIT_ROWS = 16  # more rows than this fill a card without splitting their keys
+Arguments = dict[str, Any]
+MOST_SPLIT_ROWS = 16  # more rows than this fill a card with one program for all of a tile's keys
+ROW_CHUNK = 1024  # columns for one program of a kernel that has no sums
+NO_WINDOW = 2**30
 
 
-def stride_of(value: Value) -> int:
-    return -(-value.width // 16) * 16
-
-
-def shape_of(value: Value) -> dict[str, int]:
-    return {"WIDTH": value.width, "STRIDE": stride_of(value), "PADDED": triton.next_power_of_2(value.width)}
+def matrix(name: str, tensor: torch.Tensor | None) -> Arguments:
+    """Kernels take a matrix as `name` and NAME_STRIDE."""
+    return {name: tensor, f"{name.upper()}_STRIDE": 0 if tensor is None else tensor.stride(0)}
 
 
 class Lowering:
-    def __init__(
-        self,
-        program: Program,
-        capacity: Capacity,
-        dtype: torch.dtype,
-        quantized: bool,
-        device: torch.device,
-        card: Card,
-    ) -> None:
-        self.program, self.capacity, self.device, self.card = program, capacity, device, card
-        self.dtype = dtype
-        self.weights: dict[Weight, torch.Tensor] = {}
-        self.steps: dict[Weight, torch.Tensor] = {}  # the scales of int8 weights
-        # A layer's experts lie end to end, so that one kernel finds them all from the first.
-        runs = [each for op in program.ops if isinstance(op, Experts) for each in (op.ups, op.downs)]
-        stacked = {weight for run in runs for weight in run}
-        for run in runs + [[weight] for weight in program.weights if weight not in stacked]:
-            count, width, depth = len(run), run[0].width, run[0].depth
-            self.weights |= zip(
-                run, self._empty(count, width, depth, dtype=torch.int8 if quantized else dtype), strict=True
-            )
-            if quantized:
-                groups = triton.cdiv(depth, GROUP)
-                self.steps |= zip(run, self._empty(count, width, groups, dtype=torch.float16), strict=True)
-        self.workspaces: dict[object, torch.Tensor] = {}
-        self.vectors: dict[torch.Tensor, torch.Tensor] = {}
-        self.rotations = self._vector(program.rotations(capacity.max_context))
+    def __init__(self, memory: Memory, card: Card) -> None:
+        self.memory = memory
+        self.card = card
+        self.program = memory.program
+        self.gathered = gathered_selections(self.program.ops)
+        self.head_norm = cache(Norm.for_each_of)  # so that every bucket's launch has the same vectors
 
-        cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
-        shape = capacity.num_blocks, program.num_layers, 2, program.num_kv_heads, BLOCK_SIZE, program.head_size
-        self.cache = self._empty(*shape, dtype=cache_dtype)
-        self.history = self._empty(capacity.num_blocks, BLOCK_SIZE, dtype=torch.int32)
-        self.layout = Layout(capacity, program.vocab_size)
-        self.words = self._empty(self.layout.size, dtype=torch.int32).zero_()
-        self.inputs = {name: self.words[part] for name, part in self.layout.parts.items()}
-        self.results = self._empty(capacity.max_samples, RESULT.itemsize // 4, dtype=torch.int32).zero_()
-        self.scratch = self._empty(capacity.max_samples, stride_of(program.logits), dtype=torch.int32)
-
-        self.group = program.num_heads // program.num_kv_heads
-        self.num_queries = max(16, triton.next_power_of_2(self.group))
-        self.padded_head = max(16, triton.next_power_of_2(program.head_size))
-        tiles = MOST_SPLIT_ROWS * program.num_kv_heads
-        self.partials = self._empty(tiles, STRANDS, self.num_queries, self.padded_head + 16, dtype=torch.float32)
-        self.arrivals = self._empty(tiles, dtype=torch.int32).zero_()
-
-        # What goes straight into a product is kept in the product's type; sums and the residual stream stay float32.
-        residuals = {op.residual for op in program.ops if isinstance(op, Linear | Experts)}
-        dtypes = {op.x: dtype for op in program.ops if isinstance(op, Linear) and not op.norm}
-        dtypes = {value: kind for value, kind in dtypes.items() if value not in residuals}
-        dtypes |= {op.x: cache_dtype for op in program.ops if isinstance(op, Attend)}
-        shared: dict[tuple[Value, torch.dtype], torch.Tensor] = {}
-        self.buffers: dict[Value, torch.Tensor] = {}
-        for value, owner in program.assign_buffers().items():
-            if (key := (owner, dtypes.get(value, torch.float32))) not in shared:
-                rows = capacity.max_samples if value.selected else capacity.max_rows
-                shared[key] = self._empty(rows, stride_of(value), dtype=key[1]).zero_()
-            self.buffers[value] = shared[key]
-        if program.task != "generate":
-            self.results = self.buffers[program.logits].view(torch.int32)
-
-    def load_weights(self) -> None:
-        for weight in with_progress(self.weights):
-            tensor = self.weights[weight]
-            if self.steps:
-                values, steps = quantize(weight.read().to(self.device))
-                tensor.copy_(values.flatten(1)[:, : weight.depth])
-                self.steps[weight].copy_(steps)
-            else:
-                tensor.copy_(weight.read_as(tensor.dtype))
-
-    def launches(self, rows: int, one_tile: bool = False, encodes: bool = False) -> list[Launch]:
+    def launches(self, bucket: int, one_tile: bool = False, encodes: bool = False) -> list[Launch]:
         """With `one_tile`, every bucket runs the very same compiled kernels."""
-        samples, ops = min(rows, self.capacity.max_samples), self.program.stage(encodes)
-        launches = [each for op in ops for each in self._launches(op, samples if op.out.selected else rows, one_tile)]
-        return launches if encodes else [*launches, self._sample(samples)]
+        launches = [launch for op in self.program.stage(encodes) for launch in self.launches_of(op, bucket, one_tile)]
+        if not encodes:
+            launches.append(self._sample(self._count_rows(self.program.output, bucket)))
+        return launches
 
-    def _launches(self, op: Op, rows: int, one_tile: bool) -> list[Launch]:
+    def launches_of(self, op: Op, bucket: int, one_tile: bool = False) -> list[Launch]:
+        num_rows = self._count_rows(op.out, bucket)
         match op:
             case Embed():
-                return [self._embed(op, rows)]
+                return [self._embed(op, num_rows)]
+            case Elementwise():
+                return [self._elementwise(op, num_rows)]
             case Linear():
-                return [self._linear(op, rows, linear.SMALL_ROWS if one_tile else rows)]
-            case Store():
-                return [self._store(op, rows)]
-            case Attend():
-                return [self._attend(op, rows, split=rows <= MOST_SPLIT_ROWS and not one_tile)]
+                return [self._linear(op, num_rows, one_tile)]
             case Normalize():
-                norm = {"scale": self._vector(op.norm.scale), "shift": self._vector(op.norm.shift)}
-                return [self._by_row(by_row.normalize, rows, op, epsilon=op.norm.epsilon, **norm)]
-            case Pool():
-                places = {name: self.inputs[name] for name in ("sample_rows", "positions")}
-                return [self._by_row(by_row.pool, rows, op, MEAN=int(op.mean), **places)]
+                values = self._values(out=op.out, x=op.x, addend=op.addend)
+                return [Launch(rows.normalize, (num_rows,), **values, **self._norm("norm", op.norm), **row_size(op))]
             case Experts():
-                return self._experts(op, rows, linear.SMALL_ROWS if one_tile else rows * op.top_k // len(op.ups))
+                return self._experts(op, num_rows, one_tile)
+            case Store():
+                return [self._store(op, num_rows)]
+            case Attend():
+                return [self._attend(op, num_rows, is_split=num_rows <= MOST_SPLIT_ROWS and not one_tile)]
+            case Select():
+                return [] if op.out in self.gathered else [self._select(op, num_rows)]
+            case Pool():
+                arguments = self._values(out=op.out, x=op.x) | self._inputs("sample_rows", "positions")
+                return [Launch(rows.pool, (num_rows,), **arguments, MEAN=op.mean, **row_size(op))]
 
-    def _by_row(self, kernel: Any, rows: int, op: Normalize | Pool | Experts, **arguments: Any) -> Launch:
-        ends = {"out": self.buffers[op.out], "x": self.buffers[op.x]}
-        return Launch(kernel, (rows,), **ends | shape_of(op.out) | arguments)
+    def _count_rows(self, value: Value, bucket: int) -> int:
+        return min(bucket, self.memory.capacity.max_samples) if value.selected else bucket
 
-    def _experts(self, op: Experts, rows: int, tiled_for: int) -> list[Launch]:
-        count, top_k, most = len(op.ups), op.top_k, self.capacity.max_rows
-        inner, wide = Value(op.downs[0].depth), Value(op.x.width)
-        for value, dtype in (inner, self.dtype), (wide, torch.float32):
-            self.buffers[value] = self._workspace(value is inner, most * top_k, stride_of(value), dtype=dtype)
-        shares = self._workspace("shares", most, top_k, dtype=torch.float32)
-        counts = self._workspace("counts", triton.next_power_of_2(count), dtype=torch.int32)
-        lists = {"members": self._workspace("members", count, most, dtype=torch.int32), "counts": counts}
-        live, live_stride = ("samples", SAMPLE.itemsize // 4) if op.out.selected else ("positions", 1)
-        route = Launch(
-            by_row.route,
-            (rows,),
-            scores=self.buffers[op.scores],
-            shares=shares,
-            **lists,
-            live=self.inputs[live],
-            LIVE_STRIDE=live_stride,
-            TOP_K=top_k,
-            RENORMALIZED=op.renormalized,
-            MOST_ROWS=most,
-            **shape_of(op.scores),
-        )
-        up = self._linear(Linear(inner, op.x, op.ups[0], None, None, op.activation, True, None), rows, tiled_for)
-        down = self._linear(Linear(wide, inner, op.downs[0], None, None, Activation.NONE, False, None), rows, tiled_for)
-        for product, sharers in (up, top_k), (down, 1):
-            product.grid += (count,)
-            product.arguments |= lists | {"MOST_ROWS": most, "X_SHARERS": sharers}
-        sources = {"x": self.buffers[wide], "residual": self.buffers[op.residual], "shares": shares, "counts": counts}
-        return [route, up, down, self._by_row(by_row.combine, rows, op, **sources, EXPERTS=len(counts), TOP_K=top_k)]
-
-    def _workspace(self, role: object, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        if (role, shape) not in self.workspaces:
-            self.workspaces[role, shape] = self._empty(*shape, dtype=dtype).zero_()
-        return self.workspaces[role, shape]
-
-    def _embed(self, op: Embed, rows: int) -> Launch:
+    def _embed(self, op: Embed, num_rows: int) -> Launch:
+        memory = self.memory
         return Launch(
-            attention.embed,
-            (rows,),
-            out=self.buffers[op.out],
-            token_table=self.weights[op.tokens],
-            steps=self.steps.get(op.tokens),
-            position_table=self._vector(op.positions),
-            history=self.history,
-            results=self.results,
-            tokens=self.inputs["tokens"],
-            **self._paging(),
-            WIDTH=op.out.width,
-            OUT_STRIDE=stride_of(op.out),
-            RESULT_WORDS=self.results.shape[1],
-            PADDED=triton.next_power_of_2(op.out.width),
+            rows.embed,
+            (num_rows,),
+            **self._values(out=op.out),
+            token_table=memory.weights[op.tokens],
+            token_scales=memory.weight_scales.get(op.tokens),
+            position_table=memory.on_card(op.positions),
+            history=memory.history,
+            drawn_tokens=memory.results[:, word_of(RESULT, "token")],
+            DRAWN_STRIDE=memory.results.stride(0),
+            **self._inputs("tokens", "positions", "table_starts", "block_tables"),
+            **row_size(op),
         )
 
-    def _linear(self, op: Linear, rows: int, tiled_for: int) -> Launch:
-        def rows_of(value: Value | None) -> torch.Tensor | None:
-            return self.inputs["sample_rows"] if value and op.out.selected and not value.selected else None
-
-        x, weight = self.buffers[op.x], self.weights[op.weight]
-        tile = linear.choose_tile(self.card, tiled_for, op.out.width, op.gated, x.itemsize, self.dtype.itemsize)
+    def _elementwise(self, op: Elementwise, num_rows: int) -> Launch:
         return Launch(
-            linear.linear,
-            (triton.cdiv(rows, tile["ROWS"]), triton.cdiv(op.out.width, tile["COLUMNS"])),
-            out=self.buffers[op.out],
-            x=x,
-            x_rows=rows_of(op.x),
-            scale=self._vector(op.norm.scale if op.norm else None),
-            shift=self._vector(op.norm.shift if op.norm else None),
-            weight=weight,
-            steps=self.steps.get(op.weight),
-            bias=self._vector(op.bias),
-            residual=op.residual and self.buffers[op.residual],
-            residual_rows=rows_of(op.residual),
-            members=None,
-            counts=None,
-            MOST_ROWS=0,
-            X_SHARERS=1,
-            num_rows=rows,
-            epsilon=op.norm.epsilon if op.norm else 0.0,
-            WIDTH=op.out.width,
-            DEPTH=op.weight.depth,
-            OUT_STRIDE=stride_of(op.out),
-            X_STRIDE=stride_of(op.x),
+            rows.elementwise,
+            (num_rows, cdiv(op.out.width, ROW_CHUNK)),
+            **self._values(out=op.out, x=op.x, factor=op.factor, addend=op.addend),
+            scale=op.scale,
             ACTIVATION=op.activation.value,
-            GATED=op.gated,
-            DTYPE=getattr(tl, str(self.dtype).removeprefix("torch.")),
-            **tile,
+            IS_ONE_FACTOR=op.factor is not None and op.factor.width == 1,
+            WIDTH=op.out.width,
+            CHUNK=ROW_CHUNK,
         )
 
-    def _store(self, op: Store, rows: int) -> Launch:
+    def _select(self, op: Select, num_rows: int) -> Launch:
         return Launch(
-            attention.rotate_and_store,
-            (rows, self.program.num_kv_heads),
-            **self._heads(op),
-            rotations=self.rotations,
-            **self._head_norm("query", op.query_norm),
-            **self._head_norm("key", op.key_norm),
-            OUT_STRIDE=stride_of(op.out),
-            X_STRIDE=stride_of(op.x),
-            MEMBERS=triton.next_power_of_2(self.group + 1),
+            rows.select,
+            (num_rows, cdiv(op.out.width, ROW_CHUNK)),
+            **self._values(out=op.out, x=op.x),
+            **self._inputs("sample_rows"),
+            WIDTH=op.out.width,
+            CHUNK=ROW_CHUNK,
         )
 
-    def _head_norm(self, name: str, norm: Norm | None) -> dict[str, Any]:
-        return {
-            f"{name}_scale": self._vector(norm.scale if norm else None),
-            f"{name}_shift": self._vector(norm.shift if norm else None),
-            f"{name}_epsilon": norm.epsilon if norm else 0.0,
-        }
-
-    def _attend(self, op: Attend, rows: int, split: bool) -> Launch:
-        stage_bytes = 2 * attention.KEYS.value * self.padded_head * self.cache.itemsize
-        return Launch(
-            attention.attend,
-            (rows, self.program.num_kv_heads, STRANDS if split else 1),
-            **self._heads(op),
-            partials=self.partials if split else None,
-            arrivals=self.arrivals,
-            input_lengths=self.inputs["input_lengths"] if self.capacity.has_encoder else None,
-            bias=self._vector(op.bias),
-            OVER_INPUT=op.over_input,
-            num_rows=rows,
-            window=op.window,
-            scale=op.scale * math.log2(math.e),
-            STRIDE=stride_of(op.x),
-            QUERIES=self.num_queries,
-            num_stages=2 if 3 * stage_bytes < self.card.shared_bytes else 1,
-        )
-
-    def _sample(self, samples: int) -> Launch:
-        logits = self.program.logits
+    def _sample(self, num_samples: int) -> Launch:
+        logits = self.program.output
+        scratch_shape = self.memory.buffers[logits].shape
         return Launch(
             sampling.sample,
-            (samples,),
-            results=self.results,
-            logits=self.buffers[logits],
-            scratch=self.scratch,
-            history=self.history,
-            samples=self.inputs["samples"],
-            **self._paging(),
+            (num_samples,),
+            results=self.memory.results,
+            **self._values(logits=logits),
+            scratch=self.memory.workspace("sampler", *scratch_shape, dtype=torch.int32),
+            history=self.memory.history,
+            **self._inputs("samples", "positions", "table_starts", "block_tables"),
             VOCAB=logits.width,
-            STRIDE=stride_of(logits),
-            CHUNK=min(4096, max(16, triton.next_power_of_2(logits.width) // 4)),
+            CHUNK=min(4096, max(16, next_power_of_2(logits.width) // 4)),
             num_warps=16,
         )
 
-    def _paging(self) -> dict[str, Any]:
-        return {name: self.inputs[name] for name in ("positions", "tables", "blocks")}
+    # Products
 
-    def _heads(self, op: Store | Attend) -> dict[str, Any]:
-        return self._paging() | {
-            "out": self.buffers[op.out],
-            "x": self.buffers[op.x],
-            "cache": self.cache[0, op.layer],
-            "BLOCK_STRIDE": self.cache.stride(0),
-            "KV_HEADS": self.program.num_kv_heads,
-            "GROUP": self.group,
-            "SIZE": self.program.head_size,
-            "PADDED": self.padded_head,
+    def _linear(self, op: Linear, num_rows: int, one_tile: bool) -> Launch:
+        x = self.gathered.get(op.x, op.x)
+        addend = op.addend and self.gathered.get(op.addend, op.addend)
+        sample_rows = self.memory.inputs["sample_rows"]
+        return self._product(
+            op.weight,
+            self.memory.rows_of(x),
+            self.memory.rows_of(op.out),
+            op.activation,
+            op.gated,
+            num_rows=num_rows,
+            tiled_for=SMALLEST if one_tile else num_rows,
+            x_rows=sample_rows if op.x in self.gathered else None,
+            **self._values(addend=addend),
+            addend_rows=sample_rows if op.addend in self.gathered else None,
+            **self._norm("norm", op.norm),
+            bias=self.memory.on_card(op.bias),
+            scale=op.scale,
+        )
+
+    def _product(
+        self,
+        weight: Weight,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        activation: Activation,
+        gated: bool,
+        *,
+        num_rows: int,
+        tiled_for: int,
+        num_experts: int = 1,
+        **options: Any,
+    ) -> Launch:
+        """The tile is the one that suits `tiled_for` rows. `options` replace the kernel's plain arguments."""
+        dtype = self.memory.dtype
+        width = weight.width // 2 if gated else weight.width
+        tile = product_tile(self.card, tiled_for, width, gated, x.itemsize, dtype.itemsize)
+        plain = {
+            "x_rows": None,
+            **matrix("addend", None),
+            "addend_rows": None,
+            **self._norm("norm", None),
+            "bias": None,
+            "scale": 1.0,
+            "expert_picks": None,
+            "expert_counts": None,
+            "MAX_ROWS": 0,
+            "PICKS_PER_ROW": 1,
+        }
+        return Launch(
+            linear.linear,
+            (cdiv(num_rows, tile.rows), cdiv(width, tile.columns), num_experts),
+            **matrix("out", out),
+            **matrix("x", x),
+            weight=self.memory.weights[weight],
+            weight_scales=self.memory.weight_scales.get(weight),
+            num_rows=num_rows,
+            WIDTH=width,
+            DEPTH=weight.depth,
+            ACTIVATION=activation.value,
+            GATED=gated,
+            DTYPE=getattr(tl, str(dtype).removeprefix("torch.")),
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            STEP=tile.step,
+            num_stages=tile.num_stages,
+            num_warps=tile.num_warps,
+            **plain | options,
+        )
+
+    def _experts(self, op: Experts, num_rows: int, one_tile: bool) -> list[Launch]:
+        memory = self.memory
+        num_experts = len(op.ups)
+        padded_experts = next_power_of_2(num_experts)
+        max_rows = memory.capacity.max_rows
+        max_picks = max_rows * op.top_k
+        inner = memory.workspace("experts' inner rows", max_picks, stride_of(op.downs[0].depth), dtype=memory.dtype)
+        outputs = memory.workspace("experts' outputs", max_picks, stride_of(op.x.width), dtype=torch.float32)
+        shares = memory.workspace("shares", max_picks, dtype=torch.float32)
+        counts = memory.workspace("counts", padded_experts, dtype=torch.int32)
+        picks = memory.workspace("picks", num_experts, max_rows, dtype=torch.int32)
+        by_expert: Arguments = {"expert_picks": picks, "expert_counts": counts, "MAX_ROWS": max_rows}
+
+        route = Launch(
+            experts.route,
+            (num_rows,),
+            **self._values(scores=op.scores),
+            shares=shares,
+            **by_expert,
+            live=memory.inputs["samples"][word_of(SAMPLE, "row") :] if op.out.selected else memory.inputs["positions"],
+            LIVE_STRIDE=words_in(SAMPLE) if op.out.selected else 1,
+            TOP_K=op.top_k,
+            RENORMALIZED=op.renormalized,
+            NUM_EXPERTS=num_experts,
+            PADDED_EXPERTS=padded_experts,
+        )
+        mean_rows = num_rows * op.top_k // num_experts
+        shared = by_expert | {
+            "num_rows": num_rows,
+            "tiled_for": SMALLEST if one_tile else mean_rows,
+            "num_experts": num_experts,
+        }
+        x = memory.rows_of(op.x)
+        up = self._product(op.ups[0], x, inner, op.activation, gated=True, PICKS_PER_ROW=op.top_k, **shared)
+        down = self._product(op.downs[0], inner, outputs, Activation.NONE, gated=False, **shared)
+        combine = Launch(
+            experts.combine,
+            (num_rows,),
+            **self._values(out=op.out, addend=op.addend),
+            **matrix("x", outputs),
+            shares=shares,
+            expert_counts=counts,
+            PADDED_EXPERTS=padded_experts,
+            TOP_K=op.top_k,
+            **row_size(op),
+        )
+        return [route, up, down, combine]
+
+    # Attention
+
+    def _store(self, op: Store, num_rows: int) -> Launch:
+        spec = op.spec
+        return Launch(
+            store.rotate_and_store,
+            (num_rows, spec.num_kv_heads),
+            **self._values(out=op.out, queries=op.queries, keys=op.keys, values=op.values),
+            **self._cache_layer(op),
+            **self._norm("query_norm", spec.query_norm and self.head_norm(spec.query_norm, spec.num_heads)),
+            **self._norm("key_norm", spec.key_norm and self.head_norm(spec.key_norm, spec.num_kv_heads)),
+            rotations=spec.rope and self.memory.rotations(spec.rope),
+            ROPE_WIDTH=spec.rope.width if spec.rope else 0,
+            INTERLEAVED=spec.rope is not None and spec.rope.interleaved,
+            PADDED_GROUP=next_power_of_2(spec.group_size),
+            PADDED=next_power_of_2(spec.head_size),
+        )
+
+    def _attend(self, op: Attend, num_rows: int, is_split: bool) -> Launch:
+        memory = self.memory
+        spec = op.spec
+        tile = attention_tile(self.card, spec, memory.cache.itemsize)
+        num_splits = attention.NUM_SPLITS.value
+        num_tiles = MOST_SPLIT_ROWS * spec.num_kv_heads
+        partial_size = tile.channels + attention.PARTIAL_TAIL.value
+        partials = memory.workspace("partials", num_tiles, num_splits, tile.queries, partial_size, dtype=torch.float32)
+        return Launch(
+            attention.attend,
+            (num_rows, spec.num_kv_heads, num_splits if is_split else 1),
+            **self._values(out=op.out, queries=op.queries),
+            **self._cache_layer(op),
+            partials=partials if is_split else None,
+            arrivals=memory.workspace("arrivals", num_tiles, dtype=torch.int32),
+            position_bias=memory.on_card(spec.position_bias),
+            BIAS_STRIDE=0 if spec.position_bias is None else spec.position_bias.shape[1],
+            input_lengths=memory.inputs["input_lengths"] if self.program.encoder else None,
+            num_rows=num_rows,
+            window=min(spec.window or NO_WINDOW, NO_WINDOW),
+            scale=float(spec.scale),
+            SOFT_CAP=float(spec.soft_cap) if spec.soft_cap else None,
+            OVER_INPUT=op.over_input,
+            PADDED=tile.channels,
+            TILE_QUERIES=tile.queries,
+            TILE_KEYS=tile.keys,
+            num_stages=tile.num_stages,
+        )
+
+    # Arguments that several kernels take
+
+    def _values(self, **values: Value | None) -> Arguments:
+        arguments: Arguments = {}
+        for name, value in values.items():
+            arguments |= matrix(name, self.memory.rows_of(value) if value else None)
+        return arguments
+
+    def _inputs(self, *names: str) -> Arguments:
+        return {name: self.memory.inputs[name] for name in names}
+
+    def _norm(self, name: str, norm: Norm | None) -> Arguments:
+        return {
+            f"{name}_scale": self.memory.on_card(norm and norm.scale),
+            f"{name}_shift": self.memory.on_card(norm and norm.shift),
+            f"{name}_epsilon": float(norm.epsilon) if norm else 0.0,
         }
 
-    def _empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+    def _cache_layer(self, op: Store | Attend) -> Arguments:
+        return self._inputs("positions", "table_starts", "block_tables") | {
+            "cache": self.memory.cache_layers[op.layer][0],
+            "BLOCK_STRIDE": self.memory.cache.stride(0),
+            "KV_HEADS": op.spec.num_kv_heads,
+            "GROUP_SIZE": op.spec.group_size,
+            "HEAD_SIZE": op.spec.head_size,
+        }
 
-    def _vector(self, values: torch.Tensor | None) -> torch.Tensor | None:
-        if values is not None and values not in self.vectors:
-            self.vectors[values] = values.to(self.device)
-        return None if values is None else self.vectors[values]
+
+def row_size(op: Op) -> Arguments:
+    return {"WIDTH": op.out.width, "PADDED": next_power_of_2(op.out.width)}
+
+
+def gathered_selections(ops: list[Op]) -> dict[Value, Value]:
+    """Map the output of each Select that needs no launch to its input: a product can gather the rows as it reads."""
+    gathered = {}
+    for index, select in enumerate(ops):
+        if not isinstance(select, Select):
+            continue
+        later = ops[index + 1 :]
+        reads = [(op, value) for op in later for value in inputs(op).values() if value.whole is select.out]
+        is_read_by_products = bool(reads) and all(isinstance(op, Linear) and value is select.out for op, value in reads)
+        keeps_its_input = all(op.out.selected for op in later)  # no selected value takes over a full one's buffer
+        if is_read_by_products and keeps_its_input:
+            gathered[select.out] = select.x
+    return gathered

@@ -2,10 +2,22 @@
 
 import numpy as np
 
+from ...arithmetic import ceil_div, round_up
 from ...batch import MAX_BIASES, MAX_TOP_LOGPROBS, SAMPLING, Batch, Capacity, Result
 
-# `biases` and `mask` are offsets from the first block; 0 means no mask. A negative row pads the bucket.
-SAMPLE = np.dtype([(name, "i4") for name in ("row", "target", "num_biases", "biases", "mask")] + SAMPLING.descr)
+WORD = 4  # bytes
+ALIGNMENT = 4  # words: Triton compiles wider loads for a pointer that it knows is aligned
+
+SAMPLE = np.dtype(
+    [
+        ("row", "i4"),  # negative if the sample only pads the bucket
+        ("target", "i4"),
+        ("num_biases", "i4"),
+        ("biases_at", "i4"),  # its tokens and then its values, in words from the start of the block tables
+        ("mask_at", "i4"),  # likewise; 0 for no mask
+        ("settings", SAMPLING),
+    ]
+)
 RESULT = np.dtype(
     [
         ("token", "i4"),
@@ -16,24 +28,40 @@ RESULT = np.dtype(
 )
 
 
+def words_in(record: np.dtype) -> int:
+    return record.itemsize // WORD
+
+
+def word_of(record: np.dtype, *path: str) -> int:
+    """Where a field lies in a record, or a field of that field."""
+    offset = 0
+    for name in path:
+        assert record.fields
+        record, own_offset, *_ = record.fields[name]
+        offset += own_offset
+    return offset // WORD
+
+
 class Layout:
     """Fixed places, which graphs can rely on. The part whose size varies is last."""
 
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
-        rows, samples = -(-capacity.max_rows // 4) * 4, capacity.max_samples
-        varying = -(-capacity.max_context // capacity.block_size) + 2 * MAX_BIASES + -(-vocab_size // 32)
+        table_size = ceil_div(capacity.max_context, capacity.block_size)
+        mask_size = ceil_div(vocab_size, 32)
         sizes = {
-            "tokens": rows,
-            "positions": rows,
-            "tables": rows,
-            "input_lengths": rows,
-            "sample_rows": -(-samples // 4) * 4,
+            "tokens": capacity.max_rows,
+            "positions": capacity.max_rows,
+            "table_starts": capacity.max_rows,
+            "input_lengths": capacity.max_rows,
+            "sample_rows": capacity.max_samples,
+            "samples": capacity.max_samples * words_in(SAMPLE),
+            "block_tables": capacity.max_samples * (table_size + 2 * MAX_BIASES + mask_size),
         }
         self.parts: dict[str, slice] = {}
         self.size = 0
-        for name, size in (sizes | {"samples": samples * SAMPLE.itemsize // 4, "blocks": samples * varying}).items():
+        for name, size in sizes.items():
             self.parts[name] = slice(self.size, self.size + size)
-            self.size += size
+            self.size += round_up(size, ALIGNMENT)
 
 
 class Stage:
@@ -41,42 +69,59 @@ class Stage:
 
     def __init__(self, layout: Layout, words: np.ndarray, results: np.ndarray, vector_width: int = 0) -> None:
         """With a `vector_width`, the results are an encoder's vectors."""
-        parts = (words[part] for part in layout.parts.values())
-        self.tokens, self.positions, self.tables, self.input_lengths, self.sample_rows, samples, self.blocks = parts
-        self.samples = samples.reshape(-1, SAMPLE.itemsize // 4)
-        self.fixed_size = layout.parts["blocks"].start
+        parts = {name: words[part] for name, part in layout.parts.items()}
+        self.tokens = parts["tokens"]
+        self.positions = parts["positions"]
+        self.table_starts = parts["table_starts"]
+        self.input_lengths = parts["input_lengths"]
+        self.sample_rows = parts["sample_rows"]
+        self.block_tables = parts["block_tables"]
+        self.fixed_size = layout.parts["block_tables"].start
+        samples = parts["samples"].view(SAMPLE)
+        self.samples = {name: samples[name] for name in SAMPLE.names or ()}
+        self.settings_bytes = samples["settings"].view(f"V{SAMPLING.itemsize}")  # numpy copies fields one by one
+
         self.vectors = results.view(np.float32)[:, :vector_width] if vector_width else None
-        self.results = [results.view(RESULT)[:, 0][name] for name in RESULT.names or () if not vector_width]
+        if not vector_width:
+            records = results.view(RESULT)[:, 0]
+            self.result = Result(records["token"], records["logprob"], records["top_tokens"], records["top_logprobs"])
 
     def write(self, batch: Batch, bucket: int) -> int:
         """Pad the batch to `bucket` rows, and return how many words must go to the card."""
-        rows, count, used = len(batch.tokens), len(batch.sample_rows), len(batch.block_tables)
-        self.tokens[:rows], self.positions[:rows], self.tables[:rows] = (
-            batch.tokens,
-            batch.positions,
-            batch.table_starts,
-        )
-        self.positions[rows:bucket] = -1
+        num_rows = len(batch.tokens)
+        self.tokens[:num_rows] = batch.tokens
+        self.positions[:num_rows] = batch.positions
+        self.positions[num_rows:bucket] = -1
+        self.table_starts[:num_rows] = batch.table_starts
         if batch.input_lengths is not None:
-            self.input_lengths[:rows] = batch.input_lengths
-        self.sample_rows[:count], self.blocks[:used] = batch.sample_rows, batch.block_tables
+            self.input_lengths[:num_rows] = batch.input_lengths
+
+        count = len(batch.sample_rows)
         samples = self.samples
-        samples[:count, 0], samples[:count, 1], samples[:count, 2:5] = batch.sample_rows, batch.targets, 0
-        samples[:count, 5:] = batch.sampling.view(np.int32).reshape(count, SAMPLING.itemsize // 4)
-        samples[count:bucket, 0] = -1
+        self.sample_rows[:count] = batch.sample_rows
+        samples["row"][:count] = batch.sample_rows
+        samples["row"][count:bucket] = -1
+        samples["target"][:count] = batch.targets
+        samples["num_biases"][:count] = 0
+        samples["mask_at"][:count] = 0
+        self.settings_bytes[:count] = batch.sampling.view(self.settings_bytes.dtype)
+
+        used = self._append(0, batch.block_tables)
         for index, bias in batch.biases.items():
-            samples[index, 2:4] = len(bias.tokens), used
-            used = self._append(self._append(used, bias.tokens), bias.values.view(np.int32))
+            samples["num_biases"][index] = len(bias.tokens)
+            samples["biases_at"][index] = used
+            used = self._append(used, bias.tokens)
+            used = self._append(used, bias.values.view(np.int32))
         for index, mask in batch.masks.items():
-            samples[index, 4] = used
+            samples["mask_at"][index] = used
             used = self._append(used, mask)
         return self.fixed_size + used
 
     def read(self, count: int) -> Result:
         if self.vectors is not None:
             return Result.of_vectors(self.vectors[:count])
-        return Result(*[column[:count] for column in self.results])
+        return self.result.first(count)
 
     def _append(self, used: int, words: np.ndarray) -> int:
-        self.blocks[used : used + len(words)] = words
+        self.block_tables[used : used + len(words)] = words
         return used + len(words)

@@ -1,15 +1,14 @@
 """Look inside a decoder-only model: one head's attention, and each layer's best guess at the next token."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from ...batch import lone_batch
 from ...options import BackendOptions, Quantization
-from ...program.builder import Attend, Linear, Program, Store
-from .backend import BLOCK_SIZE, ReferenceBackend, normalize
+from ...program.ops import Attend, Select
+from ...program.program import Program
+from .backend import BLOCK_SIZE, ReferenceBackend
 
 
 class Inspection(NamedTuple):
@@ -18,19 +17,23 @@ class Inspection(NamedTuple):
 
 
 def inspect(program: Program, tokens: list[int], layer: int, head: int, quantize: Quantization) -> Inspection:
-    """It holds one weight at a time, and stays off any GPU."""
+    """The Program is as traced, not optimized. It holds one weight at a time, and stays off any GPU."""
     options = BackendOptions(quantize=quantize, max_context=len(tokens), cache_tokens=len(tokens))
     backend = ReferenceBackend(program, options, torch.device("cpu"), keep_weights=False)
-    batch, ops = lone_batch(tokens, 0, len(tokens), len(tokens) - 1, BLOCK_SIZE), program.ops
-    attend, last = [op for op in ops if isinstance(op, Attend)][layer], ops[-1]
-    assert isinstance(last, Linear)
-    # A layer's output is what the next layer's attention, or the head, reads.
-    readers = [op for op, then in pairwise(ops) if isinstance(op, Linear) and isinstance(then, Store)]
-    outputs, streams = {op.x for op in [*readers[1:], last]}, []
-    for op, out in zip(ops[:-1], backend.forward(batch), strict=False):
-        if op.out in outputs:
-            streams.append(out[-1].clone())
-        elif op.out is attend.x:
-            attention = backend.attention(attend, out, batch, 0)[0][head]
-    best = F.linear(normalize(torch.stack(streams), last.norm), backend.read(last.weight)).softmax(1).max(1)
-    return Inspection(attention.tolist(), list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
+    batch = lone_batch(tokens, start=0, end=len(tokens), first_sampled=len(tokens) - 1, block_size=BLOCK_SIZE)
+    ops = program.ops
+    selection = next(index for index, op in enumerate(ops) if isinstance(op, Select))
+
+    last_rows = []
+    for op, out in zip(ops, backend.forward(ops[:selection], batch), strict=False):
+        if op.out in program.layer_outputs:
+            last_rows.append(out[-1].clone())
+        if isinstance(op, Attend) and op.layer == layer:
+            weights, _ = backend.attention(op, batch, sequence=0)
+
+    # The logit lens: what follows the selection is the output head, and every layer's output goes through it.
+    backend.write(ops[selection].out, torch.stack(last_rows))
+    *_, logits = backend.forward(ops[selection + 1 :], batch)
+    best = logits.softmax(1).max(1)
+    lens = list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+    return Inspection(weights[head].tolist(), lens)

@@ -40,6 +40,7 @@ async def inspect(fields: InspectRequest, request: Request) -> Response:
         layer=fields.layer,
         head=fields.head,
         quantize=model.loaded.quantize,
+        max_context=model.loaded.capacity.max_context,
     )
     return WholeReply(partial(run_inspection, request.app.state.inspector, model, question))
 

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ....model.architectures import build_program
+from ....model.architectures.build import build_program
 from ....model.backends import choose_backend, create_backend
 from ....model.checkpoint.reader import RandomCheckpoint
 from ....model.errors import StartupError
 from ....model.options import BackendOptions
-from ....model.program.builder import Linear, Program
+from ....model.program.ops import Linear
+from ....model.program.program import Program
 from ...engine.engine import Engine
 from ...engine.protocol import Request, Sampling
 from .baseline import time_transformers
@@ -107,10 +108,9 @@ def measure_bandwidth(device: torch.device) -> float:
 
 def ceiling(program: Program, case: Case, bandwidth: float) -> float:
     """Tokens a second if a step only had to read the weights and each sequence's cache."""
-    num_weights = sum(op.weight.width * op.weight.depth for op in program.ops if isinstance(op, Linear))
-    cached_per_token = 2 * program.num_layers * program.num_kv_heads * program.head_size  # keys and values
+    num_weights = sum(op.weight.size for op in program.ops if isinstance(op, Linear))
     mean_context = case.prompt_tokens + case.output_tokens / 2
-    bytes_per_step = BYTES_PER_VALUE * (num_weights + case.batch_size * mean_context * cached_per_token)
+    bytes_per_step = BYTES_PER_VALUE * (num_weights + case.batch_size * mean_context * program.cache_width)
     return case.batch_size * bandwidth / bytes_per_step
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....model.backends.cuda.staging import RESULT, Layout, Stage
+from ....model.backends.cuda.staging import RESULT, Layout, Stage, words_in
 from ....model.batch import Batch, Capacity, Result
 from ...engine.engine import Engine
 from ...engine.protocol import Request
@@ -28,8 +28,7 @@ class InstantBackend:
 
     def __init__(self) -> None:
         layout = Layout(self.capacity, VOCAB_SIZE)
-        words_per_result = RESULT.itemsize // np.dtype(np.int32).itemsize
-        results = np.zeros((self.capacity.max_samples, words_per_result), np.int32)
+        results = np.zeros((self.capacity.max_samples, words_in(RESULT)), np.int32)
         self.stage = Stage(layout, np.zeros(layout.size, np.int32), results)
 
     def launch(self, batch: Batch) -> Callable[[], Result]:

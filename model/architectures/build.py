@@ -1,0 +1,26 @@
+"""From a checkpoint to its Program."""
+
+from importlib import import_module
+
+from ..checkpoint.reader import Checkpoint
+from ..errors import StartupError
+from ..program.optimize import optimize
+from ..program.program import Program
+from . import ARCHITECTURES, model_type_of
+
+
+def build_program(checkpoint: Checkpoint, max_context: int | None = None) -> Program:
+    """The model's ops, fused for a back end to run. `max_context` is the operator's, which LongRoPE depends on."""
+    return optimize(trace_program(checkpoint, max_context))
+
+
+def trace_program(checkpoint: Checkpoint, max_context: int | None = None) -> Program:
+    """The model's ops as its family wrote them."""
+    module_name, class_name = ARCHITECTURES[model_type_of(checkpoint.config)].split(".")
+    family = getattr(import_module(f".{module_name}", __package__), class_name)
+    try:
+        return family(checkpoint, max_context).build()
+    except KeyError as error:
+        raise StartupError(f"config.json lacks {error}") from error
+    except (TypeError, ValueError, ZeroDivisionError, IndexError, AttributeError) as error:
+        raise StartupError(f"config.json holds a value of the wrong kind: {error}") from error

@@ -1,0 +1,196 @@
+"""The decoder that most families are a variation of: Llama's. A family overrides the methods where it differs."""
+
+import json
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from ...checkpoint.reader import Checkpoint
+from ...errors import StartupError
+from ...program.builder import Rows
+from ...program.ops import Activation, AttentionSpec, Norm
+from ...program.program import Program
+from ...program.rope import Rope
+from ...program.weight import Weight
+from .architecture import Architecture, Config, activation_named
+from .rope_config import ScaledRope, read_rope, shared_rope_parameters
+
+
+class Layer(NamedTuple):
+    number: int
+    name: str  # in the checkpoint, such as "model.layers.0"
+
+
+class Decoder(Architecture):
+    """It reads `attention_bias`, `mlp_bias`, `sliding_window` and `layer_types` if a family's defaults have them."""
+
+    defaults: ClassVar[Config] = {
+        "vocab_size": 32000,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+    }
+    embedding_name = "model.embed_tokens"
+    layers_name = "model.layers"
+    final_norm_name = "model.norm"
+    has_head_norms = False  # self_attn.q_norm and k_norm, which all heads share
+    has_partial_rope = False  # else transformers' plain RoPE ignores partial_rotary_factor
+    has_interleaved_rope = False  # whether RoPE pairs neighbouring channels
+    overflows_float16 = False  # in its activations
+
+    def __init__(self, checkpoint: Checkpoint, max_context: int | None = None) -> None:
+        super().__init__(checkpoint, max_context)
+        self.width: int = self.config["hidden_size"]
+        self.ropes: dict[str, ScaledRope] = {}  # by their parameters, so that layers share a table
+
+    # The forward pass
+
+    def build(self) -> Program:
+        x = self.embed()
+        for number in range(self.config["num_hidden_layers"]):
+            x = self.layer(x, Layer(number, f"{self.layers_name}.{number}"))
+            self.program.end_layer(x)
+        logits = self.head(x.select())
+        rope_limits = [each.max_positions for each in self.ropes.values()]
+        max_positions = min(rope_limits or [self.config["max_position_embeddings"]])
+        return self.program.finish(logits, max_positions, overflows_float16=self.overflows_float16)
+
+    def embed(self) -> Rows:
+        table, _ = self.table_and_head
+        return self.program.embed(table)
+
+    def layer(self, x: Rows, layer: Layer) -> Rows:
+        x = x + self.attention(self.norm(x, f"{layer.name}.input_layernorm"), layer)
+        return x + self.feed_forward(self.norm(x, f"{layer.name}.post_attention_layernorm"), layer)
+
+    def attention(self, x: Rows, layer: Layer) -> Rows:
+        spec = self.attention_spec(layer)
+        queries, keys, values = self.project_qkv(x, layer, spec)
+        mixed = self.program.attention(queries, keys, values, spec)
+        return self.dense(mixed, f"{layer.name}.self_attn.o_proj", self.width, bias=self.option("attention_bias"))
+
+    def project_qkv(self, x: Rows, layer: Layer, spec: AttentionSpec) -> list[Rows]:
+        widths = {
+            f"{layer.name}.self_attn.q_proj": spec.query_width,
+            f"{layer.name}.self_attn.k_proj": spec.kv_width,
+            f"{layer.name}.self_attn.v_proj": spec.kv_width,
+        }
+        return self.dense_parts(x, widths, bias=self.has_qkv_bias())
+
+    def feed_forward(self, x: Rows, layer: Layer) -> Rows:
+        return self.gated_mlp(x, f"{layer.name}.mlp", self.config["intermediate_size"])
+
+    def head(self, x: Rows) -> Rows:
+        _, head = self.table_and_head
+        return self.norm(x, self.final_norm_name).linear(head)
+
+    # Blocks
+
+    def norm(self, x: Rows, name: str) -> Rows:
+        return x.normalize(self.read_norm(name, x.width))
+
+    def read_norm(self, name: str, *shape: int) -> Norm:
+        return self.rms_norm(name, *shape, epsilon=self.config["rms_norm_eps"])
+
+    def gated_mlp(self, x: Rows, name: str, inner_width: int) -> Rows:
+        bias = self.option("mlp_bias")
+        gate, up = self.dense_parts(x, {f"{name}.gate_proj": inner_width, f"{name}.up_proj": inner_width}, bias)
+        return self.dense(gate.activate(self.activation()) * up, f"{name}.down_proj", x.width, bias)
+
+    def mixture_of_experts(
+        self,
+        x: Rows,
+        name: str,
+        *,
+        num_experts: int,
+        inner_width: int,
+        renormalized: bool,
+        matrix_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Rows:
+        ups = []
+        downs = []
+        for expert in range(num_experts):
+            gate_name, up_name, down_name = (f"{name}.experts.{expert}.{each}" for each in matrix_names)
+            gate = self.matrix(gate_name, inner_width, x.width)
+            up = self.matrix(up_name, inner_width, x.width)
+            ups.append(Weight.stack(gate, up))
+            downs.append(self.matrix(down_name, x.width, inner_width))
+        scores = self.dense(x, f"{name}.gate", num_experts)
+        top_k = self.config["num_experts_per_tok"]
+        return x.experts(scores, ups, downs, top_k=top_k, renormalized=renormalized, activation=self.activation())
+
+    @cached_property
+    def table_and_head(self) -> tuple[Weight, Weight]:
+        name = f"{self.embedding_name}.weight"
+        tied = self.config["tie_word_embeddings"]
+        return self.checkpoint.table_and_head(name, self.config["vocab_size"], self.width, tied)
+
+    # Settings
+
+    def activation(self) -> Activation:
+        return activation_named(self.config["hidden_act"])
+
+    def has_qkv_bias(self) -> bool:
+        return bool(self.option("attention_bias"))
+
+    def head_size(self) -> int:
+        return self.config.get("head_dim") or self.width // self.config["num_attention_heads"]
+
+    def attention_spec(self, layer: Layer) -> AttentionSpec:
+        num_heads = self.config["num_attention_heads"]
+        head_size = self.head_size()
+        query_norm = key_norm = None
+        if self.has_head_norms:
+            query_norm = self.read_norm(f"{layer.name}.self_attn.q_norm", head_size)
+            key_norm = self.read_norm(f"{layer.name}.self_attn.k_norm", head_size)
+        return AttentionSpec(
+            num_heads=num_heads,
+            num_kv_heads=self.config.get("num_key_value_heads") or num_heads,
+            head_size=head_size,
+            scale=head_size**-0.5,
+            window=self.window() if self.is_sliding(layer) else None,
+            rope=self.rope(layer),
+            query_norm=query_norm,
+            key_norm=key_norm,
+        )
+
+    def window(self) -> int | None:
+        """Of the sliding layers. Some families turn it off with a second key."""
+        if "use_sliding_window" in self.defaults and not self.config["use_sliding_window"]:
+            return None
+        return self.option("sliding_window") or None
+
+    def is_sliding(self, layer: Layer) -> bool:
+        if not self.option("layer_types"):
+            return self.slides_by_default(layer)
+        kind = self.config["layer_types"][layer.number]
+        if kind not in ("sliding_attention", "full_attention", "attention"):
+            raise StartupError(f"{kind!r} in layer_types is not supported")
+        return kind == "sliding_attention"
+
+    def slides_by_default(self, layer: Layer) -> bool:
+        """For a config with no `layer_types`."""
+        return True
+
+    def rope(self, layer: Layer) -> Rope | None:
+        parameters = self.rope_parameters(layer)
+        key = json.dumps(parameters)
+        if key not in self.ropes:
+            self.ropes[key] = read_rope(
+                parameters,
+                head_size=self.head_size(),
+                max_positions=self.config["max_position_embeddings"],
+                max_context=self.max_context,
+                may_be_partial=self.has_partial_rope,
+                interleaved=self.has_interleaved_rope,
+            )
+        return self.ropes[key].rope
+
+    def rope_parameters(self, layer: Layer) -> Config:
+        """In the form of transformers' `rope_parameters`."""
+        return shared_rope_parameters(self.config)
+
+
+def soft_cap(x: Rows, cap: float | None) -> Rows:
+    """Squeeze x smoothly into (-cap, cap)."""
+    return x if cap is None else (x / cap).activate(Activation.TANH) * cap

@@ -1,0 +1,116 @@
+"""Read a Program's weights into one block of memory, in the layout that kernels/linear.py and integers.py describe."""
+
+import torch
+import torch.nn.functional as F
+
+from ...arithmetic import ceil_div
+from ...program.int8 import GROUP, in_groups, quantize
+from ...program.ops import Experts, Linear
+from ...program.program import Program
+from ...program.weight import Weight
+from ..progress import with_progress
+from .kernels.integers import LOW_STEPS, STORED_GROUP
+from .kernels.linear import PackedWeight
+from .kernels.tiles import STRIP
+from .memory import allocate
+from .outliers import column_factors
+from .simd.target import LANES
+
+WEIGHT_NORM = 507  # of a group, in steps of the high byte; it leaves room for a rough step's error
+PANELS_AT_ONCE = 8  # so that the copies stay in the cache
+SAMPLED_EXPERTS = 4  # a layer's experts share their input, and so its factors, which these few decide
+
+
+class PackedWeights:
+    def __init__(self, program: Program, dtype: torch.dtype) -> None:
+        """`dtype` is float32, int16 or int8."""
+        self.in_integers = dtype != torch.float32
+        mixtures = [op for op in program.ops if isinstance(op, Experts)]
+        self.mixture_of = {up: op for op in mixtures for up in op.ups}
+        self.down_of = {up: down for op in mixtures for up, down in zip(op.ups, op.downs, strict=True)}
+        gated = {op.weight for op in program.ops if isinstance(op, Linear) and op.gated} | self.mixture_of.keys()
+        # What to multiply a product's input by, to make up for its weight's columns. See outliers.py.
+        self.factors: dict[Weight | Experts, torch.Tensor | None] = {}
+
+        self.places: dict[Weight, PackedWeight] = {}
+        plane_size = 0
+        for weight in program.weights:
+            depth = ceil_div(weight.depth, GROUP) * STORED_GROUP if self.in_integers else weight.depth
+            self.places[weight] = PackedWeight(plane_size, depth, num_strips=ceil_div(weight.width, STRIP))
+            plane_size += size_of(self.places[weight])
+        num_planes = dtype.itemsize if self.in_integers else 1
+        element = torch.int8 if self.in_integers else dtype
+        self.planes = allocate(num_planes * plane_size, element).view(num_planes, plane_size)
+
+        # Each expert's down comes before its up, which takes over its factors.
+        downs = set(self.down_of.values())
+        for weight in with_progress(sorted(self.places, key=lambda weight: weight not in downs)):
+            place = self.places[weight]
+            out = self.planes[:, place.offset : place.offset + size_of(place)]
+            if self.in_integers:
+                pack_integers(in_panels(self._read_evened(weight), weight in gated), out)
+            else:
+                panels = in_panels(weight.read(), weight in gated).mT
+                out.view(panels.shape).copy_(panels)
+
+    def _read_evened(self, weight: Weight) -> torch.Tensor:
+        tensor = weight.read()
+        mixture = self.mixture_of.get(weight)
+        owner = mixture or weight
+        if owner not in self.factors:
+            sample = [up.read() for up in mixture.ups[:SAMPLED_EXPERTS]] if mixture else [tensor]
+            self.factors[owner] = column_factors(*sample)
+        factors = self.factors[owner]
+        if factors is not None:
+            # bfloat16 has the range for it, and so needs no wider copy.
+            tensor = tensor / factors.to(torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32)
+
+        # One op quantizes all the experts' inner rows, so each up applies its own down's factors.
+        down_factors = self.factors[self.down_of[weight]] if mixture else None
+        if down_factors is not None:
+            for_gate_and_up = torch.cat([torch.ones_like(down_factors), down_factors])
+            tensor = tensor * for_gate_and_up[:, None]
+        return tensor
+
+
+def size_of(place: PackedWeight) -> int:
+    return place.num_strips * STRIP * place.depth
+
+
+def in_panels(weight: torch.Tensor, gated: bool) -> torch.Tensor:
+    """[width, depth] -> [panel, LANES, depth], padded with zeros to whole strips. A gate's panels take every other."""
+    if not gated:
+        return F.pad(weight, (0, 0, 0, -len(weight) % STRIP)).unflatten(0, (-1, LANES))
+    halves = weight.unflatten(0, (2, -1))
+    padded = F.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
+    return padded.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 1)
+
+
+def to_words(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `quantize`, but to int16s whose high bytes are in steps of the scale."""
+    groups = in_groups(weight)
+    for_peak = groups.abs().amax(2) / 127
+    for_norm = torch.linalg.vector_norm(groups, dim=2) / WEIGHT_NORM
+    scales = (torch.maximum(for_peak, for_norm) * 1.001 + 2**-24).half()  # never rounded down
+    fifteen_bits = (groups * (LOW_STEPS / scales.float())[..., None]).round_().to(torch.int16)
+    return fifteen_bits * 2, scales
+
+
+def pack_integers(panels: torch.Tensor, out: torch.Tensor) -> None:
+    """From [panel, LANES, depth] to one plane or two."""
+    has_low_bytes = len(out) == 2
+    planes = out.unflatten(1, (len(panels), -1, STORED_GROUP * LANES))  # [plane, panel, group, byte]
+    for some, some_out in zip(panels.split(PANELS_AT_ONCE), planes.split(PANELS_AT_ONCE, dim=1), strict=True):
+        columns = some.flatten(0, 1)
+        codes, scales = to_words(columns) if has_low_bytes else quantize(columns)
+
+        # [panel, half, quad, lane, group, pair] -> [panel, group, pair, quad, half, lane], which is `byte_of`
+        pairs = codes.view(torch.int32 if has_low_bytes else torch.int16)
+        pairs = pairs.view(len(some), 2, -1, 4, *pairs.shape[1:]).permute(0, 4, 5, 2, 1, 3)
+        codes = pairs.flatten(2).contiguous().view(codes.dtype)
+        some_out[0, ..., : GROUP * LANES] = codes >> 8 if has_low_bytes else codes
+        if has_low_bytes:
+            some_out[1, ..., : GROUP * LANES] = codes
+
+        by_group = scales.view(len(some), LANES, -1).mT.flatten()
+        some_out[0, ..., GROUP * LANES :] = by_group.view(torch.int8).view(len(some), -1, 2 * LANES)

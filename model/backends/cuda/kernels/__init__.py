@@ -1,0 +1,1 @@
+"""The Triton kernels. A row whose position is negative only pads a bucket, and must not touch the cache."""

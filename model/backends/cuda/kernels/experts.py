@@ -1,0 +1,74 @@
+"""Choose each row's experts, and add their outputs back. In between, linear.py runs all the experts in one launch.
+
+A pick is one row's choice of one expert, numbered row * TOP_K + rank.
+"""
+
+import triton
+import triton.language as tl
+
+from .functions import Tensor
+
+
+@triton.jit
+def route(
+    scores: Tensor,
+    shares: Tensor,  # [pick]: its weight in the row's sum
+    expert_picks: Tensor,  # [expert, MAX_ROWS], in any order
+    expert_counts: Tensor,
+    live: Tensor,  # LIVE_STRIDE apart; negative for a row that only pads the bucket
+    LIVE_STRIDE: tl.constexpr,
+    SCORES_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZED: tl.constexpr,
+    MAX_ROWS: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    experts = tl.arange(0, PADDED_EXPERTS)
+    if tl.load(live + row * LIVE_STRIDE) >= 0:
+        x = tl.load(scores + row * SCORES_STRIDE + experts, experts < NUM_EXPERTS, -float("inf"))
+        ranks = tl.full((PADDED_EXPERTS,), -1, tl.int32)
+        for rank in range(TOP_K):
+            unchosen = (ranks < 0) & (experts < NUM_EXPERTS)
+            best = tl.max(tl.where(unchosen, x, -float("inf")))
+            is_best = unchosen & ~(x < best)  # so that one is chosen even among NaNs
+            winner = tl.min(tl.where(is_best, experts, NUM_EXPERTS))
+            ranks = tl.where(experts == winner, rank, ranks)
+        chosen = ranks >= 0
+        picks = row * TOP_K + ranks
+        weights = tl.exp(x - tl.max(x))
+        total = tl.sum(tl.where(chosen, weights, 0.0)) if RENORMALIZED else tl.sum(weights)
+        tl.store(shares + picks, weights / total, chosen)
+        places = tl.atomic_add(expert_counts + experts, 1, chosen)
+        tl.store(expert_picks + experts * MAX_ROWS + places, picks, chosen)
+
+
+@triton.jit
+def combine(
+    out: Tensor,
+    x: Tensor,  # [pick]
+    addend: Tensor,
+    shares: Tensor,
+    expert_counts: Tensor,  # cleared here for the next layer
+    PADDED_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    ADDEND_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    if addend is None:
+        y = tl.zeros((PADDED,), tl.float32)
+    else:
+        y = tl.load(addend + row * ADDEND_STRIDE + columns, inside, 0.0)
+    for rank in range(TOP_K):
+        pick = row * TOP_K + rank
+        y += tl.load(shares + pick) * tl.load(x + pick * X_STRIDE + columns, inside, 0.0)
+    tl.store(out + row * OUT_STRIDE + columns, y, inside)
+    if row == 0:
+        tl.store(expert_counts + tl.arange(0, PADDED_EXPERTS), 0)

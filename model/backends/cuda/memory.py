@@ -1,0 +1,121 @@
+"""All that a Program keeps on the card: weights, cache, buffers, and a step's input and result."""
+
+from collections import defaultdict
+from functools import cache
+
+import torch
+
+from ...arithmetic import ceil_div, round_up
+from ...batch import Capacity
+from ...program import int8
+from ...program.ops import Attend, Experts, Linear, Op, Select, Value, inputs
+from ...program.program import Program
+from ...program.weight import Weight
+from ..progress import with_progress
+from .kernels import functions
+from .staging import RESULT, Layout, words_in
+
+BLOCK_SIZE = functions.BLOCK_SIZE.value
+
+
+def stride_of(width: int) -> int:
+    return round_up(width, 16)
+
+
+class Memory:
+    """Its addresses never change, so that graphs can hold them."""
+
+    def __init__(
+        self, program: Program, capacity: Capacity, dtype: torch.dtype, quantized: bool, device: torch.device
+    ) -> None:
+        """`dtype` is that of the products' operands."""
+        self.program = program
+        self.capacity = capacity
+        self.dtype = dtype
+        self.device = device
+        self.weights: dict[Weight, torch.Tensor] = {}
+        self.weight_scales: dict[Weight, torch.Tensor] = {}  # if they are int8
+        self._allocate_weights(quantized)
+        self.on_card = cache(lambda tensor: None if tensor is None else tensor.to(device))
+        self.rotations = cache(lambda rope: rope.table(capacity.max_context).to(device))
+        self.workspaces: dict[object, torch.Tensor] = {}
+
+        # float16 has three bits more than bfloat16, and is used wherever its range is enough.
+        cache_dtype = dtype if dtype == torch.float32 or program.overflows_float16 else torch.float16
+        self.cache = self._empty(capacity.num_blocks, BLOCK_SIZE * program.cache_width, dtype=cache_dtype)
+        self.cache_layers = self.cache.split([2 * BLOCK_SIZE * spec.kv_width for spec in program.cache_layers], dim=1)
+        self.history = self._empty(capacity.num_blocks, BLOCK_SIZE, dtype=torch.int32)  # each slot's token
+        self.buffers = self._allocate_buffers()
+
+        self.layout = Layout(capacity, program.vocab_size)
+        self.words = self._empty(self.layout.size, dtype=torch.int32).zero_()
+        self.inputs = {name: self.words[part] for name, part in self.layout.parts.items()}
+        if program.decoder:
+            self.results = self._empty(capacity.max_samples, words_in(RESULT), dtype=torch.int32).zero_()
+        else:
+            self.results = self.buffers[program.output].view(torch.int32)
+
+    def load_weights(self) -> None:
+        for weight in with_progress(self.weights):
+            tensor = self.weights[weight]
+            if self.weight_scales:
+                codes, scales = int8.quantize(weight.read().to(self.device))
+                tensor.copy_(codes.flatten(1)[:, : weight.depth])
+                self.weight_scales[weight].copy_(scales)
+            else:
+                tensor.copy_(weight.read_as(tensor.dtype))
+
+    def rows_of(self, value: Value) -> torch.Tensor:
+        return self.buffers[value.whole][:, value.start : value.start + value.width]
+
+    def workspace(self, role: str, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        """Memory that is needed only within one op, and that all ops share. It starts as zeros."""
+        if (role, shape) not in self.workspaces:
+            self.workspaces[role, shape] = self._empty(*shape, dtype=dtype).zero_()
+        return self.workspaces[role, shape]
+
+    def _allocate_weights(self, quantized: bool) -> None:
+        # A layer's experts lie end to end, so that one kernel finds them all from the first.
+        stacks = [stack for op in self.program.ops if isinstance(op, Experts) for stack in (op.ups, op.downs)]
+        stacked = {weight for stack in stacks for weight in stack}
+        stacks += [[weight] for weight in self.program.weights if weight not in stacked]
+        for stack in stacks:
+            first = stack[0]
+            tensors = self._empty(len(stack), first.width, first.depth, dtype=torch.int8 if quantized else self.dtype)
+            self.weights.update(zip(stack, tensors, strict=True))
+            if quantized:
+                scales = self._empty(len(stack), first.width, ceil_div(first.depth, int8.GROUP), dtype=torch.float16)
+                self.weight_scales.update(zip(stack, scales, strict=True))
+
+    def _allocate_buffers(self) -> dict[Value, torch.Tensor]:
+        dtypes = self._value_dtypes()
+        shared: dict[tuple[Value, torch.dtype], torch.Tensor] = {}
+        buffers = {}
+        for value, owner in self.program.assign_buffers().items():
+            dtype = dtypes[value]
+            if (owner, dtype) not in shared:
+                rows = self.capacity.max_samples if value.selected else self.capacity.max_rows
+                shared[owner, dtype] = self._empty(rows, stride_of(value.width), dtype=dtype).zero_()
+            buffers[value] = shared[owner, dtype]
+        return buffers
+
+    def _value_dtypes(self) -> dict[Value, torch.dtype]:
+        """A value that only goes straight into products is kept in their type. All else stays float32."""
+        wanted: defaultdict[Value, set[torch.dtype]] = defaultdict(set)
+        dtypes: dict[Value, torch.dtype] = {}
+
+        def wanted_by(op: Op, field: str) -> torch.dtype:
+            if field == "x" and (isinstance(op, Experts) or (isinstance(op, Linear) and not op.norm)):
+                return self.dtype
+            if isinstance(op, Attend):
+                return self.cache.dtype
+            return dtypes[op.out] if isinstance(op, Select) else torch.float32
+
+        for op in reversed(self.program.ops):
+            dtypes[op.out] = wanted[op.out].pop() if len(wanted[op.out]) == 1 else torch.float32
+            for field, value in inputs(op).items():
+                wanted[value.whole].add(wanted_by(op, field))
+        return dtypes
+
+    def _empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)

@@ -1,0 +1,55 @@
+"""The arithmetic of the ops, on tensors."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...program.ops import Activation, AttentionSpec, Norm
+from ...program.rope import Rope
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.NONE: lambda x: x,
+    Activation.RELU: F.relu,
+    Activation.SILU: F.silu,
+    Activation.GELU: F.gelu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+    Activation.TANH: torch.tanh,
+    Activation.SIGMOID: torch.sigmoid,
+}
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    """Over the last dimension."""
+    if norm is None:
+        return x
+    if norm.shift is None:
+        return F.rms_norm(x, x.shape[-1:], eps=norm.epsilon) * norm.scale.to(x)
+    return F.layer_norm(x, x.shape[-1:], eps=norm.epsilon) * norm.scale.to(x) + norm.shift.to(x)
+
+
+def rotate(x: Tensor, rope: Rope, rotations: Tensor) -> Tensor:
+    """x is [row, head, head_size], and `rotations` is [row, 1, rope.width], from the Rope's table."""
+    first, second = rope.pairs()
+    cos, sin = rotations.chunk(2, dim=-1)
+    y = x.clone()
+    y[..., first] = x[..., first] * cos - x[..., second] * sin
+    y[..., second] = x[..., second] * cos + x[..., first] * sin
+    return y
+
+
+def attention_weights(queries: Tensor, keys: Tensor, distances: Tensor, spec: AttentionSpec, is_causal: bool) -> Tensor:
+    """[head, row, key]. `distances` is [row, key]: the row's position less the key's."""
+    scores = queries @ keys.mT
+    if spec.position_bias is not None:
+        middle = spec.position_bias.shape[1] // 2
+        scores += spec.position_bias.to(scores)[:, middle - distances]
+    scores *= spec.scale
+    if spec.soft_cap:
+        scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
+    if is_causal:
+        is_hidden = (distances < 0) | (distances >= (spec.window or torch.inf))
+        scores.masked_fill_(is_hidden, -torch.inf)
+    return scores.softmax(2)

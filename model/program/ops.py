@@ -1,0 +1,210 @@
+"""The ops of a Program, and the values that flow between them. Every back end implements each of these."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+from ..errors import StartupError
+from .rope import Rope
+from .weight import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A matrix with a row for each token of a step or, if `selected`, for each token that is sampled."""
+
+    width: int
+    selected: bool = False
+    # A slice has no op or memory of its own. It is the columns of another value, from `start` on.
+    slice_of: Value | None = None
+    start: int = 0
+
+    @property
+    def whole(self) -> Value:
+        """The op's output that holds this value."""
+        return self.slice_of or self
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    SILU = 2
+    GELU = 3
+    GELU_TANH = 4
+    TANH = 5
+    SIGMOID = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """Layer norm if it has a shift, else RMS norm."""
+
+    scale: torch.Tensor
+    shift: torch.Tensor | None
+    epsilon: float
+
+    def for_each_of(self, num_heads: int) -> Norm:
+        """A norm of heads, with its vectors as [head, head_size] even if all heads share them."""
+        scale = self.scale.expand(num_heads, -1).contiguous()
+        shift = None if self.shift is None else self.shift.expand(num_heads, -1).contiguous()
+        return Norm(scale, shift, self.epsilon)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSpec:
+    """All that one layer's attention needs to know. No two layers need agree on any of it."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    scale: float  # multiplies each score
+    window: int | None = None  # how many positions a row sees, its own included
+    rope: Rope | None = None
+    soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
+    # These norm each head on its own, before RoPE. Their vectors are [head_size] or [head, head_size].
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    # [head, 2 * n], added to a score before the scale. A key's column is n + its position - the query's.
+    position_bias: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise StartupError(f"{self.num_heads} heads cannot share {self.num_kv_heads} key-value heads evenly")
+        if self.rope and self.rope.width > self.head_size:
+            raise StartupError(f"RoPE cannot rotate {self.rope.width} channels of a head that has {self.head_size}")
+        if self.window is not None and self.window < 1:
+            raise StartupError(f"a sliding_window of {self.window} is not supported")
+
+    @property
+    def group_size(self) -> int:
+        """How many query heads share a key-value head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def query_width(self) -> int:
+        return self.num_heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.num_kv_heads * self.head_size
+
+
+@dataclass(frozen=True, eq=False)
+class Embed:
+    """Look up each row's token, and its position if there is a table for that. It notes the token in the cache."""
+
+    out: Value
+    tokens: Weight
+    positions: torch.Tensor | None = None  # small, and so always float32
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise:
+    """out = activation(x) * factor * scale + addend. A factor that is one column wide multiplies every column."""
+
+    out: Value
+    x: Value
+    activation: Activation = Activation.NONE
+    factor: Value | None = None
+    scale: float = 1.0
+    addend: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """out = activation(norm(x) @ weight + bias) * scale + addend.
+
+    If `gated`, only the first half of the product goes through the activation, and the second half multiplies it.
+    """
+
+    out: Value
+    x: Value
+    weight: Weight
+    bias: torch.Tensor | None = None
+    norm: Norm | None = None
+    activation: Activation = Activation.NONE
+    gated: bool = False
+    scale: float = 1.0
+    addend: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize:
+    """out = norm(x) + addend."""
+
+    out: Value
+    x: Value
+    norm: Norm
+    addend: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """out = addend + the `top_k` gated feed-forward layers that `scores` ranks highest, weighted by its softmax."""
+
+    out: Value
+    x: Value
+    scores: Value
+    ups: list[Weight]  # each is an expert's gate, stacked on its up
+    downs: list[Weight]
+    top_k: int
+    renormalized: bool  # whether the softmax is over the chosen experts alone
+    activation: Activation
+    addend: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Norm and rotate the queries and keys. The keys and values go into the cache, and the queries come out."""
+
+    out: Value
+    queries: Value
+    keys: Value
+    values: Value
+    layer: int  # of the cache
+    spec: AttentionSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Attend:
+    """Each row's queries attend to a range of the cached keys.
+
+    If `over_input`, that is all of the encoder's input. Otherwise it is the row's own position and those before it,
+    as far as the window reaches, but none of an encoder's input.
+    """
+
+    out: Value
+    queries: Value
+    layer: int
+    spec: AttentionSpec
+    over_input: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Select:
+    """Keep only the rows that are sampled."""
+
+    out: Value
+    x: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """For each of an encoder's inputs, the mean of its rows, or its first."""
+
+    out: Value
+    x: Value
+    mean: bool
+
+
+# Each row of these ops' output depends on the same row of their inputs, and on nothing else.
+RowWise = Elementwise | Linear | Normalize | Experts
+Op = RowWise | Embed | Store | Attend | Select | Pool
+
+
+def inputs(op: Op) -> dict[str, Value]:
+    """The values that an op reads, by the name of their field."""
+    return {name: value for name, value in vars(op).items() if isinstance(value, Value) and name != "out"}
