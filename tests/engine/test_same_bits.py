@@ -13,7 +13,7 @@ from redpoll.model.checkpoint.locate import find_model
 from redpoll.server.engine.protocol import Request, Sampling
 from support import engines
 from support.engines import always_drafting, run, tokens_of
-from support.models import GPT2, SMOL, VOCAB, tiny
+from support.models import GPT2, SMOL, TINY, VOCAB, tiny
 
 SAMPLING = Sampling(seed=7, temperature=0.9, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2, top_logprobs=5)
 
@@ -27,11 +27,7 @@ def bits(updates):
 
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a card shows how its sums round")
-FAMILIES = [
-    *("mistral", "llama-multi-query", "bigcode", "mixtral", "qwen3-moe", "qwen2-moe", "qwen3-yarn", "ministral"),
-    *("gemma2", "gemma3", "gemma3-vision", "phi3", "phi4-mini", "neox", "granite", "smollm3", "olmo2", "olmo3"),
-]
-CASES = [(SMOL, "cpu", "int8")] + [(name, "cpu", "none") for name in (SMOL, GPT2, *FAMILIES)]
+CASES = [(SMOL, "cpu", "int8")] + [(name, "cpu", "none") for name in (SMOL, GPT2, *TINY)]
 CASES += [
     pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral", "gemma2", "olmo3")
 ]
