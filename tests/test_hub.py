@@ -32,6 +32,7 @@ def template_of(server, name):
     return server.http.get("/tokenizer_info", params={"model": name}).json()["chat_template"]
 
 
+@pytest.mark.slow
 def test_the_part_of_a_snapshot_that_transformers_cached_is_not_taken_for_the_whole(tmp_path):
     variables = {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     load = (

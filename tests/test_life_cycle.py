@@ -34,6 +34,7 @@ def test_a_dead_engine_fails_its_streams_and_the_server_exits():
         assert server.process.wait(30) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_a_hung_engine_turns_health_red_and_is_killed(is_busy):
     with serving(DISTIL, "--step-timeout", 4) as server:
@@ -49,6 +50,7 @@ def test_a_hung_engine_turns_health_red_and_is_killed(is_busy):
         assert "no progress" in server.stderr()
 
 
+@pytest.mark.slow
 def test_sigterm_stops_admission_drains_and_then_ends_what_is_left():
     with serving(DISTIL, "--drain-seconds", 6, start_new_session=True) as server:
         endless = started_stream(server, 1000, n=64)
@@ -64,6 +66,7 @@ def test_sigterm_stops_admission_drains_and_then_ends_what_is_left():
         assert is_gone(engine)
 
 
+@pytest.mark.slow
 def test_the_engine_does_not_outlive_the_server():
     with serving(DISTIL) as server:
         engine = server.engine
@@ -71,6 +74,7 @@ def test_the_engine_does_not_outlive_the_server():
         eventually(lambda: is_gone(engine))
 
 
+@pytest.mark.slow
 def test_it_serves_with_no_network_and_nowhere_to_write():
     hub = find_model(DISTIL).parents[2]
     nowhere = {"HOME": "/proc/none", "XDG_CACHE_HOME": "/proc/none", "HF_HUB_CACHE": str(hub), "HF_HUB_OFFLINE": "1"}
@@ -97,6 +101,7 @@ def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, most)
     assert resources.available_cores() == (most or unlimited)
 
 
+@pytest.mark.slow
 def test_a_damaged_kernel_cache_is_compiled_again(tmp_path):
     with serving(DISTIL):
         shutil.copytree(

@@ -87,6 +87,7 @@ def test_each_model_answers_its_own_routes_side_by_side(server):
         assert list(pool.map(lambda job: job(), jobs)) == [job() for job in jobs]
 
 
+@pytest.mark.slow
 def test_flan_t5_gives_the_same_greedy_text():
     tokenizer, model = AutoTokenizer.from_pretrained(FLAN), oracle(FLAN, "AutoModelForSeq2SeqLM")
     with serving(FLAN, "--dtype", "float32") as server:
@@ -147,6 +148,7 @@ def test_only_the_start_of_an_endless_input_is_read(server, given):
     assert embed(server, given, extra_body={"truncate": True}).shape == (len(given), 384)
 
 
+@pytest.mark.slow
 def test_sentence_transformers_files_are_followed_and_the_operator_may_truncate(tmp_path):
     embedder = SentenceTransformer(EMBED, truncate_dim=128, prompts={"query": "Find: "}, default_prompt_name="query")
     embedder.tokenizer.truncation_side = "left"

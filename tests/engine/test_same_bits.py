@@ -78,6 +78,7 @@ GRAMMARS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "grammar", "top_logprobs"), [("none", 0, 5), ("int8", 0, 5), ("none", 1, None)])
 def test_same_bits_with_a_grammar(quantize, grammar, top_logprobs):
     from redpoll.server.engine.grammar import GrammarCompiler  # a bare GPU host runs this file without llguidance

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 
 from redpoll.model.errors import StartupError
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import BACKENDS, TUNED, load, prompt_logprobs, run, tokens_of
+from support.engines import BACKENDS, BACKENDS_SLOW_CUDA, TUNED_SLOW_CUDA, load, prompt_logprobs, run, tokens_of
 from support.models import LONGROPE, TINY, edited, oracle, oracle_logprobs, random_tokens, tiny
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS_SLOW_CUDA)
 @pytest.mark.parametrize("name", TINY)
 def test_float32_matches_transformers(name, backend):
     engine, prompt = load(tiny(name), backend, dtype="float32", step_tokens=50, cache_tokens=256), random_tokens(77)
@@ -28,7 +28,7 @@ def test_float32_matches_transformers(name, backend):
     np.testing.assert_allclose([score.logprob for score in scores], expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("backend", TUNED)
+@pytest.mark.parametrize("backend", TUNED_SLOW_CUDA)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("name", ["gpt2", "qwen3"])
 def test_sixteen_bits_stay_close(name, dtype, backend):
@@ -37,7 +37,7 @@ def test_sixteen_bits_stay_close(name, dtype, backend):
     assert np.abs(errors).mean() < 0.01
 
 
-@pytest.mark.parametrize("backend", TUNED)
+@pytest.mark.parametrize("backend", TUNED_SLOW_CUDA)
 @pytest.mark.parametrize("name", ["gpt2", "llama-multi-query", "mixtral"])
 def test_int8_matches_the_reference_with_rounded_weights(name, backend):
     engines = [load(tiny(name), each, quantize="int8") for each in (backend, "reference")]
@@ -111,7 +111,7 @@ def test_what_cannot_run_exactly_is_refused(tmp_path, name, changes, complaint):
         load(edited(tiny(name), tmp_path, **changes), "reference")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS_SLOW_CUDA)
 def test_longrope_takes_its_long_factors_only_for_a_longer_max_context(tmp_path, backend):
     folder, prompt = edited(tiny("phi4-mini"), tmp_path, original_max_position_embeddings=24), random_tokens(40)
     short, long = (load(folder, backend, dtype="float32", max_context=each) for each in (None, 48))
@@ -137,9 +137,20 @@ def test_a_shard_outside_the_folder_is_refused(tmp_path):
         load(tmp_path, "reference")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has two vector widths")
 def test_the_kernels_for_avx2():
     """A machine with AVX-512 would otherwise never run them."""
     variables = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpu and (float32_matches or int8) or integer"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "",
+        __file__,
+        "-k",
+        "cpu and (float32_matches or int8) or integer",
+    ]
     assert subprocess.run(command, env=variables).returncode == 0

@@ -69,6 +69,7 @@ def ordered_products(monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
+@pytest.mark.slow
 def test_chunks_buckets_and_split_keys_change_no_bit(ordered_products):
     request = Request(0, random_tokens(135), 2, Sampling(top_logprobs=3))
     whole, chunked = (load(tiny("llama3"), "cuda", step_tokens=rows) for rows in (256, 44))
@@ -76,6 +77,7 @@ def test_chunks_buckets_and_split_keys_change_no_bit(ordered_products):
     assert first == second
 
 
+@pytest.mark.slow
 def test_the_start_up_check_passes_right_kernels_and_refuses_wrong_ones(ordered_products, capsys):
     backend = load(tiny("gpt2"), "cuda", max_context=20, step_tokens=16).backend
     tuned = backend.memory
@@ -87,6 +89,7 @@ def test_the_start_up_check_passes_right_kernels_and_refuses_wrong_ones(ordered_
         backend.verify(check)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "t5", "mixtral"])
 def test_the_start_up_check_passes_the_other_forms_of_model(ordered_products, name):
     backend = load(tiny(name), "cuda", max_context=4, step_tokens=8).backend
@@ -95,6 +98,7 @@ def test_the_start_up_check_passes_the_other_forms_of_model(ordered_products, na
     assert check.buckets_agree(backend.launch, backend.buckets)
 
 
+@pytest.mark.slow
 def test_tiles_that_change_bits_are_replaced_by_one_tile(ordered_products, capsys):
     backend = load(tiny("gpt2"), "cuda", max_context=8, step_tokens=2).backend
     check = SelfCheck(backend.memory.program, replace(backend.capacity, max_samples=2), backend.memory.device)
@@ -124,6 +128,7 @@ def test_gemma_is_right_with_activations_past_float16(tmp_path):
     assert np.abs(prompt_logprobs(load(tmp_path, "cuda"), prompt) - oracle_logprobs(model, prompt)).mean() < 0.01
 
 
+@pytest.mark.slow
 def test_every_variant_compiles_within_shared_memory():
     variables = os.environ | {"TRITON_INTERPRET": "0"}
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import BACKENDS, always_drafting, load, run, tokens_of
+from support.engines import BACKENDS_SLOW_CUDA, always_drafting, load, run, tokens_of
 from support.models import ENCODERS, VOCAB, oracle, random_tokens, tiny
 
 
@@ -17,7 +17,7 @@ def decoding(index, tokens, count):
     return Request(index, [*tokens, 0], count, Sampling(index, top_logprobs=0), num_input=len(tokens))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS_SLOW_CUDA)
 @pytest.mark.parametrize("name", ["bert", "cross-encoder"])
 def test_vectors_match_transformers(name, backend):
     engine, model = load(tiny(name), backend, dtype="float32", max_context=80), oracle(tiny(name), ENCODERS[name][2])
@@ -31,7 +31,7 @@ def test_vectors_match_transformers(name, backend):
         np.testing.assert_allclose(np.frombuffer(update.prompt.vector, np.float32), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS_SLOW_CUDA)
 @pytest.mark.parametrize("name", ["t5", "t5-gated"])
 def test_t5_matches_transformers(name, backend):
     engine, model = load(tiny(name), backend, dtype="float32", max_context=128), oracle(tiny(name), ENCODERS[name][2])

@@ -32,6 +32,7 @@ def test_float32_gives_the_same_greedy_text(real, backend):
     np.testing.assert_allclose([update.score.logprob for update in updates], logprobs.amax(1), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_default_precision_holds_over_the_full_context(real):
     name, model, tokenizer = real
     context = model.config.max_position_embeddings
@@ -42,6 +43,7 @@ def test_the_default_precision_holds_over_the_full_context(real):
     assert max(errors[:256].mean(), errors.mean(), errors[-256:].mean()) < 0.01
 
 
+@pytest.mark.slow
 def test_int8_diverges_little_from_float32(real):
     name, model, tokenizer = real
     tokens, divergences = tokenizer.encode(MANUAL), []

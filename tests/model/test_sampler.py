@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from redpoll.model.backends.noise import NOISE_RANGE, noise_bits
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import BACKENDS, TUNED, load, run, tokens_of
+from support.engines import BACKENDS, TUNED_SLOW_CUDA, load, run, tokens_of
 from support.models import VOCAB, oracle, random_tokens, tiny
 
 
@@ -80,7 +80,7 @@ def random_request(index):
     return Request(index, random_tokens(3 + index % 9, index), 8, sampling, end_tokens=ends, min_tokens=pick([0, 6]))
 
 
-@pytest.mark.parametrize("backend", TUNED)
+@pytest.mark.parametrize("backend", TUNED_SLOW_CUDA)
 def test_tuned_samplers_draw_what_the_reference_draws(backend):
     requests = [random_request(index) for index in range(200 if backend == "cpu" else 24)]
     found, expected = (run(load(tiny("llama2"), name, dtype="float32"), requests) for name in (backend, "reference"))

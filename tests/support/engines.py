@@ -1,6 +1,7 @@
 """Drive an engine in this process."""
 
 import numpy as np
+import pytest
 
 from redpoll.model.architectures.build import build_program
 from redpoll.model.backends import create_backend
@@ -12,6 +13,9 @@ from redpoll.server.engine.protocol import Request, Sampling
 
 TUNED = ["cpu", "cuda"]
 BACKENDS = ["reference", *TUNED]
+# For a test that takes seconds a case in Triton's interpreter.
+TUNED_SLOW_CUDA = ["cpu", pytest.param("cuda", marks=pytest.mark.slow)]
+BACKENDS_SLOW_CUDA = ["reference", *TUNED_SLOW_CUDA]
 
 
 def load(model, backend="cpu", speculate=True, draft=None, **options):
