@@ -7,6 +7,7 @@ from ..errors import StartupError
 # From config.json's model_type to "module.Class". They are named, so that a config can be checked without torch.
 ARCHITECTURES = {
     "bert": "bert.Bert",
+    "cohere": "cohere.Cohere",
     "gemma2": "gemma2.Gemma2",
     "gemma3": "gemma3.Gemma3WithVision",
     "gemma3_text": "gemma3.Gemma3",

@@ -103,6 +103,13 @@ TINY = {
     "olmo2": ("olmo2", LLAMA | {"attention_bias": True}),
     "olmo3": ("olmo3", LLAMA | MIXED_LAYERS | {"rope_scaling": YARN}),
     "ministral": ("ministral", LLAMA | MIXED_LAYERS | {"head_dim": 16}),
+    "cohere": ("cohere", LLAMA),
+    "cohere-qk-norm": (
+        "cohere",
+        LLAMA
+        | {"use_qk_norm": True, "logit_scale": 0.7, "attention_bias": True, "layer_norm_eps": 1e-2}
+        | {"tie_word_embeddings": False, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ),
 }
 BERT = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 4}
 T5 = {"d_model": 72, "d_ff": 100, "d_kv": 20, "num_heads": 3, "num_layers": 2, "decoder_start_token_id": 0}
