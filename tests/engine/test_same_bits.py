@@ -27,7 +27,9 @@ def bits(updates):
 
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a card shows how its sums round")
-CASES = [(SMOL, "cpu", "int8")] + [(name, "cpu", "none") for name in (SMOL, GPT2, *TINY)]
+REAL = [(SMOL, "int8"), (SMOL, "none"), (GPT2, "none")]
+CASES = [(name, "cpu", "none") for name in TINY]
+CASES += [pytest.param(name, "cpu", quantize, marks=pytest.mark.slow) for name, quantize in REAL]
 CASES += [
     pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral", "gemma2", "olmo3")
 ]
