@@ -7,6 +7,7 @@ from ..errors import StartupError
 from ..program.optimize import optimize
 from ..program.program import Program
 from . import ARCHITECTURES, model_type_of
+from .shared.architecture import Architecture
 
 
 def build_program(checkpoint: Checkpoint, max_context: int | None = None) -> Program:
@@ -16,11 +17,15 @@ def build_program(checkpoint: Checkpoint, max_context: int | None = None) -> Pro
 
 def trace_program(checkpoint: Checkpoint, max_context: int | None = None) -> Program:
     """The model's ops as its family wrote them."""
-    module_name, class_name = ARCHITECTURES[model_type_of(checkpoint.config)].split(".")
-    family = getattr(import_module(f".{module_name}", __package__), class_name)
+    family = family_of(model_type_of(checkpoint.config))
     try:
         return family(checkpoint, max_context).build()
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}") from error
     except (TypeError, ValueError, ZeroDivisionError, IndexError, AttributeError) as error:
         raise StartupError(f"config.json holds a value of the wrong kind: {error}") from error
+
+
+def family_of(model_type: str) -> type[Architecture]:
+    module_name, class_name = ARCHITECTURES[model_type].split(".")
+    return getattr(import_module(f".{module_name}", __package__), class_name)

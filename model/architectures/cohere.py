@@ -9,6 +9,7 @@ from .shared.decoder import Decoder, Layer
 
 class Cohere(Decoder):
     defaults = Decoder.defaults | {
+        "vocab_size": 256000,
         "max_position_embeddings": 8192,
         "rope_theta": 500000.0,
         "layer_norm_eps": 1e-5,

@@ -9,8 +9,10 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
+from redpoll.model.architectures.build import family_of
 from redpoll.model.errors import StartupError
 from redpoll.server.engine.protocol import Request, Sampling
 from support.engines import BACKENDS, BACKENDS_SLOW_CUDA, TUNED_SLOW_CUDA, load, prompt_logprobs, run, tokens_of
@@ -81,6 +83,19 @@ def test_grouped_gpt2_equals_its_twin_with_repeated_heads(tmp_path, backend, num
     save_file(grouped, edited(tiny("gpt2"), tmp_path, num_key_value_heads=num_kv_heads) / "model.safetensors")
     found = prompt_logprobs(load(tmp_path, backend, dtype="float32"), prompt)
     np.testing.assert_allclose(found, oracle_logprobs(twin, prompt), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_key_that_is_left_out_has_the_default_that_transformers_gives_it(name):
+    model_type = TINY[name][0]
+    config = transformers.AutoConfig.for_model(model_type).get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    theirs = config.to_dict() | rope.get("full_attention", rope)
+    ours = {key: value for key, value in family_of(model_type).defaults.items() if value is not None and key in theirs}
+    if theirs.get("use_sliding_window") is False:  # it then forgets the window's size
+        ours.pop("sliding_window", None)
+    assert ours == {key: theirs[key] for key in ours}
+    assert {"vocab_size", "tie_word_embeddings"} <= ours.keys()
 
 
 def test_the_older_spelling_of_rope_means_the_same(tmp_path):

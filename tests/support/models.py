@@ -137,8 +137,8 @@ def tiny(name, dtype=torch.float32):
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_config(config)
     for key, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped tensor
-        is_scale = parameter.ndim == 1 and key.endswith("weight") and "gemma" not in model_type  # which adds the 1
-        parameter.data.normal_(1.0 if is_scale else 0.0, 0.15)
+        is_scale = (parameter.ndim == 1 or "_norm" in key) and key.endswith("weight")
+        parameter.data.normal_(1.0 if is_scale and "gemma" not in model_type else 0.0, 0.15)  # Gemma adds the 1
     folder = Path(scratch().name) / f"{name}-{dtype}"
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     return folder
