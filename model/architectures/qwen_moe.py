@@ -2,7 +2,6 @@
 
 from ..program.builder import Rows
 from ..program.ops import Activation
-from .shared.architecture import Config
 from .shared.decoder import Decoder, Layer
 
 
@@ -66,9 +65,5 @@ class Qwen3Moe(QwenMoe):
         "moe_intermediate_size": 768,
         "attention_bias": False,
     }
+    aliases = {"num_local_experts": "num_experts"}
     has_head_norms = True
-
-    def given_config(self) -> Config:
-        """transformers saves `num_experts` as `num_local_experts`, but the first wins if a config has both."""
-        given = super().given_config()
-        return {"num_experts": given.get("num_local_experts", self.defaults["num_experts"])} | given

@@ -22,17 +22,20 @@ def fuse_elementwise(ops: list[Op]) -> list[Op]:
     num_reads = Counter(value.whole for op in ops for value in inputs(op).values())
     producers: dict[Value, Op] = {}  # in order
     for op in ops:
-        while isinstance(op, Elementwise):
-            for order in operand_orders(op):
-                producer = producers[order.x.whole]
-                if fused := absorb(producer, order, num_reads[producer.out]):
-                    del producers[producer.out]
-                    op = fused
-                    break
-            else:
-                break
+        while isinstance(op, Elementwise) and (fused := take_over_producer(op, producers, num_reads)):
+            op = fused
         producers[op.out] = op
     return list(producers.values())
+
+
+def take_over_producer(op: Elementwise, producers: dict[Value, Op], num_reads: Counter[Value]) -> Op | None:
+    """Fuse the op with one of those that made its operands, if it can be, and remove that one from `producers`."""
+    for ordered in operand_orders(op):
+        operand = ordered.x.whole
+        if fused := absorb(producers[operand], ordered, num_reads[operand]):
+            del producers[operand]
+            return fused
+    return None
 
 
 def operand_orders(op: Elementwise) -> list[Elementwise]:
@@ -46,7 +49,7 @@ def operand_orders(op: Elementwise) -> list[Elementwise]:
 
 def absorb(producer: Op, op: Elementwise, num_reads: int) -> Op | None:
     """One op that does the work of both, if there is one. `num_reads` counts the reads of the producer's output."""
-    if not isinstance(producer, Elementwise | Linear | Normalize | Experts):
+    if not isinstance(producer, RowWise):
         return None
     added = epilogue_of(op)
     if isinstance(producer, Linear) and num_reads == 2 and gates(op, producer.out):

@@ -70,9 +70,10 @@ def ordered_products(monkeypatch):
 
 
 @pytest.mark.slow
-def test_chunks_buckets_and_split_keys_change_no_bit(ordered_products):
+@pytest.mark.parametrize("name", ["llama3", "gemma2", "olmo3"])
+def test_chunks_buckets_and_split_keys_change_no_bit(ordered_products, name):
     request = Request(0, random_tokens(135), 2, Sampling(top_logprobs=3))
-    whole, chunked = (load(tiny("llama3"), "cuda", step_tokens=rows) for rows in (256, 44))
+    whole, chunked = (load(tiny(name), "cuda", step_tokens=rows) for rows in (256, 44))
     first, second = ([update[:3] for update in run(engine, [request])[0]] for engine in (whole, chunked))
     assert first == second
 
