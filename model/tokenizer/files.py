@@ -13,6 +13,9 @@ GPT2_END = "<|endoftext|>"
 GPT2_NAMED_TOKENS = {"bos_token": GPT2_END, "eos_token": GPT2_END}
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # The attribute of BertNormalizer that each key of the config sets.
+BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "GPTNeoXTokenizer")
+# For these types of model, transformers follows tokenizer.json even if the config names Llama's class.
+TAKEN_AS_WRITTEN = ("mistral", "ministral", "mixtral", "phi3")
 BERT_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -128,9 +131,9 @@ def apply_settings(library: Any, class_name: str, config: Config, model_type: st
         for key, attribute in BERT_SETTINGS.items():
             if key in config:
                 setattr(library.normalizer, attribute, config[key])
-    elif class_name == "GPT2Tokenizer" and isinstance(library.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+    elif class_name in BYTE_LEVEL_CLASSES and isinstance(library.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
         library.pre_tokenizer.add_prefix_space = bool(config.get("add_prefix_space"))
-    elif class_name == "LlamaTokenizer" and model_type not in ("mistral", "mixtral") and is_sentencepiece(library):
+    elif class_name == "LlamaTokenizer" and model_type not in TAKEN_AS_WRITTEN and is_sentencepiece(library):
         library.normalizer = None
         library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme(config), split=False)
 

@@ -22,11 +22,15 @@ def read_token_bytes(spec: Spec) -> list[bytes]:
     """The bytes that each token stands for, by id. An id that no token has gets none."""
     pieces = pieces_by_id(spec["model"]["vocab"])
     decoder = json.dumps(spec["decoder"])  # searched as text, because its steps may nest
+    literal = spec["added_tokens"]
     if '"ByteLevel"' in decoder:
         spelled = byte_level_bytes(pieces)
     else:
+        # The decoder turns the mark into a space in added tokens too. Gemma's runs of spaces are such tokens.
+        pieces |= {token["id"]: token["content"] for token in literal if not token["special"]}
+        literal = [token for token in literal if token["special"]]
         spelled = sentencepiece_bytes(pieces, has_byte_fallback='"ByteFallback"' in decoder)
-    spelled |= {token["id"]: token["content"].encode() for token in spec["added_tokens"]}
+    spelled |= {token["id"]: token["content"].encode() for token in literal}
     return [spelled.get(token, b"") for token in range(max(spelled) + 1)]
 
 

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 import tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from redpoll.model.checkpoint.locate import find_model
 from redpoll.model.tokenizer.tokenizer import Tokenizer
 from redpoll.server.text.detokenizer import Detokenizer
-from support.models import GPT2, SMOL
+from support.models import GPT2, PYTHIA, SMOL
 
 PIECES = [
     " ",
@@ -110,3 +110,32 @@ def test_sentencepiece_style_vocabularies(sentencepiece):
         detokenizer = Detokenizer(ours, starts_text=True)
         assert "".join(map(detokenizer.add, ids)) == theirs.decode(ids)
     assert 2 not in ours.encode(ours.quote("the</s>"))
+
+
+def test_an_added_run_of_spaces_is_spelled_as_spaces(sentencepiece, tmp_path):
+    _, theirs = sentencepiece
+    theirs.add_tokens([tokenizers.AddedToken("▁▁▁▁", normalized=False)])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ids = [theirs.token_to_id(piece) for piece in ("the", "▁▁▁▁", "the")]
+    assert Tokenizer(tmp_path).decode(ids) == theirs.decode(ids) == "the    the"
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "ministral"])
+def test_llamas_class_does_not_rebuild_every_familys_tokenizer(sentencepiece, tmp_path, model_type):
+    sentencepiece[1].save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", "legacy": False}))
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in ["the</s>the", " the"]:
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("add_prefix_space", [False, True])
+def test_gpt_neox_ids_equal_transformers(tmp_path, add_prefix_space):
+    for name in ("tokenizer.json", "config.json"):
+        shutil.copy(find_model(PYTHIA) / name, tmp_path)
+    config = json.loads((find_model(PYTHIA) / "tokenizer_config.json").read_text())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"add_prefix_space": add_prefix_space}))
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in random_texts(["<|endoftext|>", "     "]):
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
