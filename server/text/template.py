@@ -11,9 +11,9 @@ from ...model.tokenizer.tokenizer import Tokenizer
 from .form import THINK, THINK_END
 from .jinja import create_environment
 from .json_values import Json
-from .tool_prompts import completed_tool, with_short_ids, with_tools_as_text
+from .tool_prompts import completed_tool, with_calls_as_text, with_short_ids, with_tools_as_text
 from .tools import find_tool_format
-from .turns import TurnRules
+from .turns import PROBE_CALL, TurnRules, probe_messages
 
 # For a model that has no template of its own. A reply ends where the model starts another turn.
 PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n{% endfor %}Assistant:"
@@ -64,6 +64,7 @@ class ChatTemplate:
         self.rules_with_tools = self.rules
         if self.tool_format.is_native:
             self.rules_with_tools = self._probe_turn_rules(tools=[completed_tool(BARE_TOOL)])
+        self.shows_calls = self._shows_calls()
         self.takes_any_tool = self._takes_tools([BARE_TOOL, NULLABLE_TOOL])
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
@@ -81,6 +82,8 @@ class ChatTemplate:
             return self.rules.apply(with_tools_as_text(messages, tools)), []
         if self.tool_format.id_length:
             messages = [with_short_ids(message, self.tool_format.id_length) for message in messages]
+        if not self.shows_calls:
+            messages = [with_calls_as_text(message) for message in messages]
         if not self.takes_any_tool:
             tools = [completed_tool(tool) for tool in tools]
         rules = self.rules_with_tools if tools else self.rules
@@ -99,6 +102,15 @@ class ChatTemplate:
 
     def _probe_turn_rules(self, tools: list[Json]) -> TurnRules:
         return TurnRules.probe(partial(self._run, tools=tools, variables={}))
+
+    def _shows_calls(self) -> bool:
+        """SmolLM3's template lists the tools and shows their results, but leaves the calls out."""
+        messages = probe_messages(("user", "assistant", "tool"))
+        try:
+            text = self._run(messages, [completed_tool(BARE_TOOL)], variables={})
+        except Exception:  # its own error will reach the client
+            return True
+        return PROBE_CALL["function"]["name"] in text
 
     def _takes_tools(self, tools: list[Json]) -> bool:
         try:

@@ -11,7 +11,7 @@ from itertools import groupby
 
 from .json_values import Json
 
-PROBE_CALL: Json = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
+PROBE_CALL: Json = {"id": "probe0000", "type": "function", "function": {"name": "called_probe", "arguments": {}}}
 
 
 @dataclass(frozen=True)

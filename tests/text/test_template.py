@@ -68,3 +68,21 @@ def test_end_tokens_are_the_union_and_defaults_come_from_the_generation_config(f
     profile = TextProfile(folder)
     assert profile.end_tokens == {0, 2, 5, 9}
     assert profile.defaults == {"top_k": 20}
+
+
+def test_a_template_that_lists_tools_but_drops_calls_gets_them_as_text(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{% if tools %}Put calls in <tool_call></tool_call>: {{ tools | tojson }}{% endif %}"
+        "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
+    )
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    messages = [
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Yes", "tool_call_id": "1"},
+    ]
+    text = TextProfile(folder).template.render(messages, [{"type": "function", "function": {"name": "weather"}}])
+    assert text.startswith("Put calls in")
+    assert text.endswith(
+        '[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>[tool]Yes'
+    )
