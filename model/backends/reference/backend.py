@@ -22,6 +22,7 @@ from .functions import ACTIVATIONS, attention_weights, normalize, rotate
 from .sampling import sample
 
 BLOCK_SIZE = 16
+OUTPUTS_AT_ONCE = 4096  # of a weight that is not kept: a large vocabulary's takes gigabytes in float32
 Slots = tuple[np.ndarray, np.ndarray]  # blocks, and places within them
 
 
@@ -125,18 +126,27 @@ class ReferenceBackend:
     def _weight(self, weight: Weight) -> Tensor:
         if self.weights:
             return self.weights[weight]
-        tensor = weight.read().to(self.device)
+        return self._converted(weight.read())
+
+    def _converted(self, rows: Tensor) -> Tensor:
+        tensor = rows.to(self.device)
         return rounded(tensor) if self.is_quantized else tensor.float()
 
     def _embed(self, op: Embed, batch: Batch) -> Tensor:
         tokens = torch.tensor(batch.tokens, dtype=torch.int64, device=self.device)
         self.history[slots_of(batch, slice(None), batch.positions)] = tokens
-        x = self._weight(op.tokens)[tokens]
+        x = self.weights[op.tokens][tokens] if self.weights else self._converted(op.tokens.read()[batch.tokens])
         return x if op.positions is None else x + op.positions[batch.positions].to(x)
 
     def _linear(self, op: Linear) -> Tensor:
         x = normalize(self.read(op.x), op.norm)
-        y = F.linear(x, self._weight(op.weight), None if op.bias is None else op.bias.to(x))
+        if self.weights:
+            y = F.linear(x, self.weights[op.weight])
+        else:
+            parts = op.weight.read().split(OUTPUTS_AT_ONCE)
+            y = torch.cat([F.linear(x, self._converted(part)) for part in parts], dim=1)
+        if op.bias is not None:
+            y += op.bias.to(y)
         if op.gated:
             gate, up = y.chunk(2, dim=1)
             return ACTIVATIONS[op.activation](gate) * up * op.scale
