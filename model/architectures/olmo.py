@@ -34,4 +34,5 @@ class Olmo3(Olmo2):
         return (layer.number + 1) % 4 != 0
 
     def rope_parameters(self, layer: Layer) -> Config:
+        """An older config's `rope_theta` is for both kinds of layer, though transformers 5 gives it to only one."""
         return layer_rope_parameters(self.config, self.is_sliding(layer), sliding_theta=self.config["rope_theta"])

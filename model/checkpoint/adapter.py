@@ -15,6 +15,7 @@ from .safetensors_file import TensorFile
 PEFT_PREFIX = "base_model.model."
 # The name of one of a module's LoRA tensors, such as h.0.attn.c_attn.lora_A.weight.
 FACTOR_NAME = re.compile(r"(?P<module>.+)\.lora_(?P<factor>A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
+VISION_PARTS = {"vision_tower", "multi_modal_projector"}  # which are never read
 ROOTS = ["transformer.", "model.", "bert."]  # a checkpoint may be saved with its root or without
 
 
@@ -30,6 +31,8 @@ class Adapter:
         self.modules: dict[str, str] = {}  # what the adapter's config calls the module that has those factors
         for key in self.file.shapes:
             path = key.removeprefix(PEFT_PREFIX)
+            if not VISION_PARTS.isdisjoint(path.split(".")):
+                continue
             if match := FACTOR_NAME.fullmatch(path):
                 name = find_target(f"{match['module']}.weight", base_names)
                 self.factors[name][match["factor"]] = key

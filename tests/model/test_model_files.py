@@ -9,7 +9,7 @@ import pytest
 import safetensors
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from redpoll.model.errors import StartupError
 from support.engines import load, prompt_logprobs
@@ -88,6 +88,19 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(tmp_path, changes):
         load(edited(tiny("qwen3"), tmp_path, **changes), "reference")
 
 
+def test_one_rope_for_a_family_that_has_two_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="rope_parameters"):
+        load(edited(tiny("olmo3"), tmp_path, rope_parameters=YARN), "reference")
+
+
+def test_an_adapters_vision_tower_is_passed_over_whatever_the_base_calls_it(tmp_path):
+    model = adapted("gemma3-vision", tmp_path, target_modules=["q_proj"])
+    shards = tiny("gemma3-vision").glob("*.safetensors")
+    tensors = {key: value for shard in shards for key, value in load_file(shard).items() if "vision" not in key}
+    save_file(tensors, edited(tiny("gemma3-vision"), tmp_path) / "model.safetensors")
+    assert_matches(tmp_path, model)
+
+
 def test_a_classifier_is_not_served_as_a_language_model(tmp_path):
     with pytest.raises(StartupError, match="GPT2ForSequenceClassification"):
         load(edited(tiny("gpt2"), tmp_path, architectures=["GPT2ForSequenceClassification"]), "reference")
@@ -123,7 +136,7 @@ def adapted(name, folder, **settings):
         ("llama3", {"target_modules": ["lm_head"], "modules_to_save": ["norm"]}),
         ("llama3", {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]}),
         ("neox", {"target_modules": ["query_key_value", "lm_head"]}),  # its file has another name for the head
-        ("gemma3-vision", {"target_modules": r".*language_model.*(q|down)_proj"}),
+        ("gemma3-vision", {"target_modules": ["q_proj", "down_proj"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
     ],
     ids=lambda value: str(value)[:50],

@@ -34,6 +34,8 @@ def shared_rope_parameters(config: Config) -> Config:
 def layer_rope_parameters(config: Config, is_sliding: bool, sliding_theta: float) -> Config:
     """For a family whose sliding layers have a RoPE of their own. An older config's scaling is not for those."""
     by_kind = config.get("rope_parameters") or {}
+    if by_kind and not by_kind.keys() & {"sliding_attention", "full_attention"}:
+        raise StartupError("rope_parameters in config.json must be given for full_attention and sliding_attention")
     if is_sliding:
         return {"rope_theta": sliding_theta} | (by_kind.get("sliding_attention") or {})
     scaling = config.get("rope_scaling") or {}
