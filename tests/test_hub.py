@@ -87,13 +87,13 @@ def renamed(files, old, new):
         (lambda files: renamed(files, "tokenizer.json", "tokenizer.model"), ["tokenizer.model", "save_pretrained"]),
         (lambda files: renamed(files, "safetensors", "pytorch_model.bin"), ["pytorch_model.bin", "only safetensors"]),
         (lambda files: configured(files, intermediate_size=10**11), ["not enough memory", "--quantize int8"]),
-        (lambda files: configured(files, rope_parameters={"rope_type": "yarn"}), ["'yarn' is not supported"]),
+        (lambda files: configured(files, rope_parameters={"rope_type": "axial"}), ["'axial' is not supported"]),
         (
             lambda files: configured(files, model_type="bert", architectures=["BertForTokenClassification"]),
             ["BertForTokenClassification is not supported"],
         ),
     ],
-    ids=["awq", "sentencepiece", "pickle", "too large", "yarn", "token classifier"],
+    ids=["awq", "sentencepiece", "pickle", "too large", "rope", "token classifier"],
 )
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, files, change, words):
     hub.repositories["org/model"] = {"main": change(files)}

@@ -31,7 +31,7 @@ def test_messages_survive_being_cut_anywhere(piece_size):
 
 def test_the_inspector_recovers_from_death_and_a_lost_client_and_ends_when_idle(monkeypatch):
     monkeypatch.setattr(inspector_process, "IDLE_SECONDS", 0.1)
-    question = Inspect(str(find_model(DISTIL)), tokens=[1, 2], layer=0, head=0, quantize="none")
+    question = Inspect(str(find_model(DISTIL)), tokens=[1, 2], layer=0, head=0, quantize="none", max_context=16)
     inspector = InspectorProcess()
     processes = []
 

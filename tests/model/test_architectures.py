@@ -115,6 +115,7 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path):
         ("llama2", {"model_type": "mamba"}, "'mamba' is not supported"),
         ("llama2", {"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ("llama2", {"rope_parameters": {"rope_type": "axial"}}, "'axial' is not supported"),
+        ("llama2", {"rope_parameters": {"rope_type": "yarn"}}, "lacks 'factor'"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("phi4-mini", {"rope_parameters": LONGROPE | {"short_factor": [1.0]}}, "short_factor"),
         ("llama2", {"quantization_config": {"bits": 4}}, "quantized"),

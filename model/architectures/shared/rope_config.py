@@ -72,7 +72,7 @@ def read_rope(
         case "llama3":
             frequencies = llama3_frequencies(1.0 / periods, parameters, trained)
         case "yarn":
-            factor = parameters.get("factor") or max_positions / trained
+            factor = parameters["factor"] or max_positions / trained
             frequencies = yarn_frequencies(periods, parameters, factor, width, trained)
             magnitude = parameters.get("attention_factor") or yarn_magnitude(parameters, factor)
             # People turn YaRN on by adding it to a config, and leave max_position_embeddings as it was.
