@@ -54,6 +54,7 @@ def test_presets_are_valid(name):
     assert settings_from("--config", name) != settings_from()
 
 
+@pytest.mark.slow
 def test_each_failure_to_start_is_one_clear_line(tmp_path):
     assert "no/such-model" in failure("no/such-model", HF_HUB_OFFLINE="1")
     assert "neither a folder nor a hub model" in failure("./not/a/folder")

@@ -141,6 +141,7 @@ def random_schema(generator, depth=0):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [True, False])
 def test_two_hundred_schemas_end_and_validate(smol, strict):
     def ends(seed):

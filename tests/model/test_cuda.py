@@ -25,6 +25,7 @@ from support.engines import load, prompt_logprobs, run, tokens_of
 from support.models import oracle, oracle_logprobs, random_tokens, tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2-unusual", "qwen3", "mistral", "gemma2"])
 @pytest.mark.parametrize("lengths", [(2, 5, 1), (67, 3)], ids=["split", "whole"])
 def test_each_kernel_matches_the_reference(name, lengths):

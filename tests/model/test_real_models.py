@@ -20,7 +20,7 @@ def real(request):
     return request.param, oracle(request.param), AutoTokenizer.from_pretrained(request.param)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
 def test_float32_gives_the_same_greedy_text(real, backend):
     name, model, tokenizer = real
     prompt = tokenizer.encode("In the long winter the small birds of the north")
