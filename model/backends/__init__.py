@@ -3,6 +3,7 @@
 from ..batch import Backend
 from ..options import BackendName, BackendOptions
 from ..program.program import Program
+from .driver import require_cuda
 from .resources import has_gpu
 
 
@@ -19,6 +20,7 @@ def create_backend(program: Program, options: BackendOptions) -> Backend:
 
             return ReferenceBackend(program, options)
         case "cuda":
+            require_cuda()  # before the import: a torch without CUDA comes without Triton
             from .cuda.backend import CudaBackend
 
             return CudaBackend(program, options)

@@ -77,6 +77,8 @@ def check_exposure(listener: socket.socket, settings: Settings) -> None:
 def start_engine_process(settings: Settings) -> Iterator[tuple[EngineLink, list[TextProfile]]]:
     # The process starts first, so that its imports overlap with finding the models and reading their tokenizers.
     with closing(EngineProcess(settings.step_timeout)) as engine:
+        if settings.backend == "cuda":
+            engine.require_cuda()
         load = settings.load()
         texts = read_texts([source.folder for source in load.sources], settings.chat_template)
         engine.load(load)
@@ -85,6 +87,9 @@ def start_engine_process(settings: Settings) -> Iterator[tuple[EngineLink, list[
 
 @contextmanager
 def start_replicas(settings: Settings) -> Iterator[tuple[EngineLink, list[TextProfile]]]:
+    if settings.backend == "cuda" and not settings.ray_address:  # a cluster's cards are on other nodes
+        with closing(EngineProcess(settings.step_timeout)) as probe:
+            probe.require_cuda()
     texts = read_texts([locate(name).folder for name in settings.model], settings.chat_template)
     with deployed(settings) as engine:
         yield engine, texts

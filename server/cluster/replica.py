@@ -60,6 +60,8 @@ class Replica:
         self.failure: StartupError | None = None  # reported by `open`: Serve would retry, and bury it in a traceback
         try:
             self.engine = RelayedEngine(settings.step_timeout)
+            if settings.backend == "cuda":
+                await asyncio.to_thread(self.engine.require_cuda)
             load = await asyncio.to_thread(settings.load)
             await asyncio.to_thread(self.engine.load, load)
             await self.engine.connect()

@@ -8,10 +8,11 @@ from concurrent.futures import Future
 from itertools import chain, zip_longest
 from typing import NamedTuple, NoReturn
 
+from ...model.backends.driver import require_cuda
 from ...model.errors import StartupError
 from ..ipc.child_process import run_as_child
 from ..ipc.framing import Channel
-from ..ipc.messages import Abort, Load, Loaded, Report, Tally
+from ..ipc.messages import Abort, Load, Loaded, Report, RequireCuda, Tally
 from ..logs import configure_logging
 from .engine import Engine
 from .grammar import CompiledGrammar, GrammarCompiler, use_deep_stacks
@@ -167,11 +168,20 @@ class Worker:
         return totals
 
 
+def receive_load(channel: Channel) -> Load:
+    message: RequireCuda | Load = channel.receive()[0]
+    if isinstance(message, Load):
+        return message
+    require_cuda()
+    channel.send(None)
+    return receive_load(channel)
+
+
 def main(channel: Channel) -> None:
-    load: Load = channel.receive()[0]
-    configure_logging(load.log_format)
-    use_deep_stacks()
     try:
+        load = receive_load(channel)
+        configure_logging(load.log_format)
+        use_deep_stacks()
         worker = Worker(load)
     except StartupError as error:
         channel.send(error)

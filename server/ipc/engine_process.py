@@ -3,12 +3,13 @@
 import asyncio
 import signal
 import time
+from typing import Any
 
 from ...model.errors import StartupError
 from ..engine.protocol import Request
 from .child_process import ChildProcess
 from .link import EngineLink
-from .messages import Abort, Load, Loaded, Report
+from .messages import Abort, Load, Report, RequireCuda
 
 # The libraries' own threads would spin while they wait, which on a busy host starves the one that has work.
 QUIET_THREAD_POOLS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
@@ -25,17 +26,13 @@ class EngineProcess(EngineLink):
         self.silent_since: float | None = None  # None unless the engine owes us a Report
         self.watchdog: asyncio.TimerHandle | None = None
 
+    def require_cuda(self) -> None:
+        """Block until CUDA has started. Call it before `load`, so that a missing driver costs no download."""
+        self._ask(RequireCuda(), activity="started CUDA")
+
     def load(self, load: Load) -> None:
         """Block until the models are ready."""
-        try:
-            self.child.channel.send(load)
-            answer: list[Loaded] | StartupError = self.child.channel.receive()[0]
-        except ConnectionError:
-            cause = describe_exit(self.child.process.wait())
-            raise StartupError(f"the engine {cause} while it loaded the model") from None
-        if isinstance(answer, StartupError):
-            raise answer
-        self.loaded = answer
+        self.loaded = self._ask(load, activity="loaded the model")
 
     async def connect(self) -> None:
         await self.child.connect(on_messages=self._on_reports, on_lost=self._on_lost)
@@ -51,6 +48,17 @@ class EngineProcess(EngineLink):
             self._ask_for_report()  # so that the next check notices if an idle engine has hung
             return True
         return time.monotonic() - self.silent_since < self.step_timeout / 2
+
+    def _ask(self, message: RequireCuda | Load, activity: str) -> Any:
+        try:
+            self.child.channel.send(message)
+            answer = self.child.channel.receive()[0]
+        except ConnectionError:
+            cause = describe_exit(self.child.process.wait())
+            raise StartupError(f"the engine {cause} while it {activity}") from None
+        if isinstance(answer, StartupError):
+            raise answer
+        return answer
 
     def _on_reports(self, reports: list[Report]) -> None:
         for report in reports:

@@ -2,7 +2,8 @@
 
 | Child     | Is sent                        | Answers                                    |
 |-----------|--------------------------------|--------------------------------------------|
-| Engine    | One Load                       | A Loaded for each model, or a StartupError |
+| Engine    | RequireCuda, if at all         | None, or a StartupError                    |
+|           | One Load                       | A Loaded for each model, or a StartupError |
 |           | Then lists of Request, Aborts  | Reports                                    |
 | Inspector | Inspect                        | Inspected                                  |
 """
@@ -17,6 +18,11 @@ from ..engine.protocol import Update
 from ..logs import LogFormat
 
 Tally = Counter[tuple[int, str]]  # by the model's index and the metric's name
+
+
+@dataclass(frozen=True)
+class RequireCuda:
+    """Asks whether CUDA starts. It cannot wait for Load, which takes downloads to write."""
 
 
 @dataclass(frozen=True)
