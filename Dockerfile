@@ -1,15 +1,36 @@
-# torch's wheels bring CUDA's libraries, so the base image needs only the driver's hooks.
-FROM nvidia/cuda:13.0.2-base-ubuntu24.04 AS base
+# For a GPU: docker build .
+# For a CPU: docker build --build-arg DEVICE=cpu .
+ARG DEVICE=gpu
+# A base must have apt, with Python 3.11 or later.
+# torch's wheels bring CUDA's libraries, so the GPU's base needs only the driver's hooks.
+ARG GPU_BASE=nvidia/cuda:13.0.2-base-ubuntu24.04
+ARG CPU_BASE=ubuntu:24.04
+
+FROM ${GPU_BASE} AS gpu
 # Triton builds a small C launcher at run time.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
-FROM base AS build
+FROM ${CPU_BASE} AS cpu
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM ${DEVICE} AS build
+ARG DEVICE
 WORKDIR /src
 COPY constraints.txt .
-# torch alone first, so that a change to the source does not download it again.
-RUN python3 -m venv /opt/redpoll && /opt/redpoll/bin/pip install --no-cache-dir -c constraints.txt torch
+RUN python3 -m venv /opt/redpoll
+# PyPI's torch brings CUDA, and uv knows where PyTorch keeps the build without it.
+RUN if [ "$DEVICE" = cpu ]; then \
+        python3 -m venv uv \
+        && uv/bin/pip install --no-cache-dir -c constraints.txt uv \
+        && uv/bin/uv pip install --no-cache -c constraints.txt --python /opt/redpoll --compile-bytecode \
+            --torch-backend cpu --no-deps torch; \
+    fi
+# torch before the source, so that a change to the source does not download it again.
+RUN /opt/redpoll/bin/pip install --no-cache-dir -c constraints.txt torch
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY model model
@@ -17,16 +38,16 @@ COPY server server
 ARG EXTRAS
 RUN /opt/redpoll/bin/pip install --no-cache-dir -c constraints.txt ".$EXTRAS"
 
-FROM base
+FROM ${DEVICE}
 RUN useradd --uid 10001 --home-dir /data --no-create-home redpoll && install -d -o redpoll /data
 COPY --from=build /opt/redpoll /opt/redpoll
 RUN ln -s /opt/redpoll/bin/redpoll /opt/redpoll/bin/ray /usr/local/bin
 USER 10001
-# Models and compiled kernels are all kept under HOME.
+# Models and compiled kernels are all kept under HOME. Triton loads code from there, which Docker's tmpfs would forbid.
 ENV HOME=/data REDPOLL_HOST=0.0.0.0 HF_HUB_DISABLE_TELEMETRY=1
 VOLUME /data
 EXPOSE 8000
 HEALTHCHECK --interval=15s --timeout=10s --start-period=20m \
-    CMD ["python3", "-c", "import os, urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://127.0.0.1:%s/health' % os.getenv('REDPOLL_PORT', 8000))"]
+    CMD ["python3", "-c", "import os, urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://127.0.0.1:%s/health' % (os.getenv('REDPOLL_PORT') or 8000))"]
 ENTRYPOINT ["/opt/redpoll/bin/redpoll"]
 CMD ["serve"]

@@ -1,7 +1,7 @@
 """Check the container without a Docker engine.
 
 It reads docker-compose.yml through Compose itself, then runs the Dockerfile's own install, start and
-health commands in a clean folder, as a user who is not root. Usage: image.py COMPOSE_COMMAND...
+health commands in a clean folder, as a user who is not root. buildah.py builds the images for real.
 """
 
 import json
@@ -10,7 +10,6 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
@@ -20,20 +19,41 @@ ROOT = Path(__file__).parent.parent
 AS_USER = {"user": 10001, "group": 10001, "extra_groups": []} if os.geteuid() == 0 else {}
 
 
-def check_compose(command):
+def compose_services(settings, *flags, env_file=os.devnull):
+    """The services as Compose resolves them, with none of this checkout's or this shell's own settings."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("REDPOLL_", "HF_TOKEN"))}
+    command = [ROOT / ".ci/compose", "--file", "docker-compose.yml", "--env-file", env_file, *flags]
+    output = subprocess.check_output([*command, "config", "--format", "json"], cwd=ROOT, env=variables | settings)
+    return json.loads(output)["services"]
+
+
+def environment_of(service):
+    return {name: value for name, value in service["environment"].items() if value is not None}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def check_compose(folder):
     """Return the environment that Compose gives the container."""
-    variables = os.environ | {"REDPOLL_MODEL": "distilbert/distilgpt2", "REDPOLL_API_KEY": "key"}
-
-    def services(*flags):
-        line = [*command, *flags, "config", "--format", "json"]
-        return json.loads(subprocess.check_output(line, cwd=ROOT, env=variables))["services"]
-
-    assert list(services()) == ["gpu"]
-    both = services("--profile", "cpu")
+    settings = {"REDPOLL_MODEL": "distilbert/distilgpt2", "REDPOLL_API_KEY": "key"}
+    assert list(compose_services(settings)) == ["gpu"]
+    both = compose_services(settings, "--profile", "cpu")
     assert both["gpu"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert both["gpu"]["environment"]["REDPOLL_BACKEND"] == "cuda"
     assert "deploy" not in both["cpu"]
     assert all(port["host_ip"] == "127.0.0.1" for service in both.values() for port in service["ports"])
-    return both["cpu"]["environment"]
+
+    env_file = folder / ".env"
+    env_file.write_text("REDPOLL_CONFIG=exact\nREDPOLL_PORT=9000\nREDPOLL_THREADS=1\n")
+    from_shell = {"REDPOLL_THREADS": "2", "REDPOLL_BACKEND": "reference"}
+    expected = {"REDPOLL_CONFIG": "exact", "REDPOLL_PORT": "9000"} | from_shell
+    for service in compose_services(from_shell, "--profile", "cpu", env_file=env_file).values():
+        assert expected.items() <= service["environment"].items()
+        assert [(port["published"], port["target"]) for port in service["ports"]] == [("9000", 9000)]
+    return environment_of(both["cpu"])
 
 
 def run_image(folder, environment):
@@ -56,8 +76,7 @@ def run_image(folder, environment):
             subprocess.run(rest, shell=True, check=True, cwd=source, env=variables | {"PIP_QUIET": "1"}, **AS_USER)
     shutil.rmtree(source)
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     variables |= environment | {"REDPOLL_PORT": str(port), "REDPOLL_HOST": "127.0.0.1"}
     options = {"cwd": "/", "env": variables, **AS_USER}
     health = json.loads(re.search(r"CMD (\[.*)", last["HEALTHCHECK"])[1])
@@ -78,5 +97,5 @@ def run_image(folder, environment):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        run_image(Path(name), check_compose(sys.argv[1:]))
+        run_image(Path(name), check_compose(Path(name)))
     print("The image's commands work.")
