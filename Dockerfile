@@ -1,23 +1,22 @@
 # For a GPU: docker build .
-# For a CPU: docker build --build-arg DEVICE=cpu .
+# For a CPU: docker build --build-arg DEVICE=cpu --build-arg BASE=ubuntu:24.04 .
 ARG DEVICE=gpu
-# A base must have apt, with Python 3.11 or later.
-# torch's wheels bring CUDA's libraries, so the GPU's base needs only the driver's hooks.
-ARG GPU_BASE=nvidia/cuda:13.0.2-base-ubuntu24.04
-ARG CPU_BASE=ubuntu:24.04
+# torch's wheels bring CUDA's libraries, so the base image needs only the driver's hooks.
+ARG BASE=nvidia/cuda:13.0.2-base-ubuntu24.04
 
-FROM ${GPU_BASE} AS gpu
+FROM ${BASE} AS base
+ARG DEVICE
 # Triton builds a small C launcher at run time.
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3 python3-dev python3-venv \
+RUN case "$DEVICE" in \
+        gpu) compiler="gcc libc6-dev python3-dev" ;; \
+        cpu) compiler="" ;; \
+        *) echo "DEVICE must be gpu or cpu" >&2; exit 1 ;; \
+    esac \
+    && apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv $compiler \
     && rm -rf /var/lib/apt/lists/*
 
-FROM ${CPU_BASE} AS cpu
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
-    && rm -rf /var/lib/apt/lists/*
-
-FROM ${DEVICE} AS build
+FROM base AS build
 ARG DEVICE
 WORKDIR /src
 COPY constraints.txt .
@@ -38,7 +37,7 @@ COPY server server
 ARG EXTRAS
 RUN /opt/redpoll/bin/pip install --no-cache-dir -c constraints.txt ".$EXTRAS"
 
-FROM ${DEVICE}
+FROM base
 RUN useradd --uid 10001 --home-dir /data --no-create-home redpoll && install -d -o redpoll /data
 COPY --from=build /opt/redpoll /opt/redpoll
 RUN ln -s /opt/redpoll/bin/redpoll /opt/redpoll/bin/ray /usr/local/bin

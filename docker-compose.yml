@@ -74,6 +74,7 @@ services:
       context: .
       args:
         DEVICE: cpu
+        BASE: ubuntu:24.04
     environment: *settings
     profiles: [cpu]
 

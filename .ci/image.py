@@ -44,6 +44,8 @@ def check_compose(folder):
     assert both["gpu"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert both["gpu"]["environment"]["REDPOLL_BACKEND"] == "cuda"
     assert "deploy" not in both["cpu"]
+    assert both["cpu"]["build"]["args"]["DEVICE"] == "cpu"
+    assert "cuda" not in both["cpu"]["build"]["args"]["BASE"]
     assert all(port["host_ip"] == "127.0.0.1" for service in both.values() for port in service["ports"])
 
     env_file = folder / ".env"
