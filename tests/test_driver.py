@@ -1,15 +1,20 @@
 """`--backend cuda`, where CUDA does not start."""
 
+import asyncio
+
 import pytest
 import torch
 
 from redpoll.model.backends.driver import require_cuda
 from redpoll.model.errors import StartupError
+from redpoll.server.cluster.replica import Replica
+from redpoll.server.settings import Settings
 from support.families import NO_SYSTEM, byte_level, chat_model
 from support.hub import files_in, local_hub
 from support.servers import failure
 
 NO_CARD = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+CAUSE = "CUDA did not start" if torch.version.cuda else "built without CUDA"
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +27,17 @@ def test_it_fails_before_any_download(flags, model, tmp_path):
     with local_hub(tmp_path) as hub:
         hub.repositories["org/model"] = {"main": files_in(model)}
         line = failure("org/model", "--backend", "cuda", *flags, **NO_CARD, **hub.variables)
-    assert ("CUDA did not start" if torch.version.cuda else "built without CUDA") in line
+    assert CAUSE in line
     assert hub.downloaded == []
+
+
+def test_a_replica_checks_its_own_node_before_it_looks_for_the_model(monkeypatch):
+    for name, value in NO_CARD.items():
+        monkeypatch.setenv(name, value)
+    replica = Replica.__new__(Replica)  # as Serve does, since the constructor is a coroutine
+    asyncio.run(replica.__init__(Settings(model=["./missing"], backend="cuda"), home=None))
+    replica.engine.close()
+    assert CAUSE in str(asyncio.run(replica.open()))
 
 
 @pytest.mark.parametrize(
