@@ -72,7 +72,7 @@ def run_image(folder, environment):
         if verb == "COPY" and not rest.startswith("--from"):
             for name in rest.split()[:-1]:
                 (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-        elif verb == "RUN" and "pip install" in rest:
+        elif verb == "RUN" and ("-m venv" in rest or "pip install" in rest):
             if AS_USER:
                 subprocess.run(["chown", "-R", "10001", folder], check=True)
             subprocess.run(rest, shell=True, check=True, cwd=source, env=variables | {"PIP_QUIET": "1"}, **AS_USER)
