@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import textwrap
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -13,12 +14,14 @@ from ...errors import StartupError
 from ...options import BackendOptions
 from ...program.ops import Experts
 from ...program.program import Program
-from ..resources import free_memory, has_gpu, plan_capacity
+from ..resources import free_memory, plan_capacity
 from .graphs import Graph, PinnedStep, bucket_sizes, capture
 from .launch import AMPERE, Card
-from .lowering import Lowering
+from .lowering.attention import floats_of_partials
+from .lowering.step import Lowering
 from .memory import BLOCK_SIZE, Memory
 from .selfcheck import SelfCheck
+from .tiles import Tiling
 
 OLDEST_CAPABILITY = 75
 MAX_ROWS = 2048
@@ -31,8 +34,6 @@ class CudaBackend:
 
     def __init__(self, program: Program, options: BackendOptions) -> None:
         is_interpreted = triton.knobs.runtime.interpret
-        if not (is_interpreted or has_gpu()):
-            raise StartupError("torch sees no NVIDIA GPU: check the driver and torch's build, or use --backend cpu")
         device = torch.device("cpu") if is_interpreted else torch.device("cuda", torch.cuda.current_device())
         card = Card.of(device)
         if card.capability < OLDEST_CAPABILITY:
@@ -40,44 +41,57 @@ class CudaBackend:
         dtype = choose_dtype(program, options, card)
         self.capacity = choose_capacity(program, options, dtype, free_memory(device, options))
         # The interpreter would take minutes over it, and its tests do this check themselves.
-        check = None if is_interpreted else SelfCheck(program, self.capacity, device, options.quantize)
+        check = None if is_interpreted else SelfCheck.of(program, self.capacity, device, options.quantize)
 
         self.memory = Memory(program, self.capacity, dtype, quantized=options.quantize == "int8", device=device)
         self.memory.load_weights()
         self.cache = self.memory.cache
-        self.lowering = Lowering(self.memory, card)
+        self.card = card
         # One is written while the card runs the other.
         self.pinned_steps = itertools.cycle([PinnedStep(self.memory), PinnedStep(self.memory)])
         self.buckets = bucket_sizes(self.capacity.max_rows)
         self.graphs: dict[tuple[int, bool], Graph] = {}  # by bucket, and whether it is the encoder's
-        self.capture_graphs(one_tile=False)
-        if check:
-            self.verify(check)
+        self.start(check)
 
-    def capture_graphs(self, one_tile: bool) -> None:
-        for name in ("positions", "samples"):  # a capture first runs the kernels: give them only padding
-            self.memory.inputs[name].fill_(-1)
+    def start(self, check: SelfCheck | None) -> None:
+        """Capture the graphs, with the safe tiles if the usual ones fail on this card."""
+        fault = self._try_tiles(check, is_safe=False)
+        if fault is None:
+            return
+        print(f"On this card {fault}. Trying the safe tiles, which are slower for long prompts.", file=sys.stderr)
+        if fault := self._try_tiles(check, is_safe=True):
+            raise StartupError(f"on this card {fault}, with the safe tiles too: use --backend reference")
+
+    def _try_tiles(self, check: SelfCheck | None, is_safe: bool) -> str | None:
+        """What is wrong with them, if anything."""
+        try:
+            self.lowering = Lowering(self.memory, Tiling(self.card, self.memory.dtype, is_safe))
+            self.capture_graphs()
+            return check.find_fault(self) if check else None
+        except (triton.TritonError, RuntimeError) as error:  # from the compiler, and from the card
+            return f"a kernel fails ({one_line(error)})"
+
+    def capture_graphs(self) -> None:
+        self.memory.clear_step()  # a capture first runs the kernels
         stages = [encodes for encodes in (False, True) if self.memory.program.stage(encodes)]
         for bucket, encodes in itertools.product(self.buckets, stages):
-            launches = self.lowering.launches(bucket, one_tile, encodes)
-            self.graphs[bucket, encodes] = capture(launches, self.memory.device)
+            self.graphs[bucket, encodes] = capture(self.lowering.launches(bucket, encodes), self.memory.device)
 
-    def verify(self, check: SelfCheck) -> None:
-        check.compare_with_reference(self.launch)
-        if check.buckets_agree(self.launch, self.buckets):
-            return
-        print("On this card a tile's shape changes its bits, so all steps use one shape.", file=sys.stderr)
-        self.capture_graphs(one_tile=True)
-        check.compare_with_reference(self.launch)
-        if not check.buckets_agree(self.launch, self.buckets):
-            raise StartupError("the tuned kernels do not repeat their results on this card: use --backend reference")
+    def read_output(self, count: int) -> torch.Tensor:
+        """The logits or vectors of the last step's first samples."""
+        return self.memory.rows_of(self.memory.program.output)[:count].to("cpu", copy=True)
 
     def launch(self, batch: Batch, bucket: int | None = None) -> Callable[[], Result]:
         for source, target in batch.copies:
             self.memory.cache[target] = self.memory.cache[source]
             self.memory.history[target] = self.memory.history[source]
         bucket = bucket or self.buckets[bisect_left(self.buckets, len(batch.tokens))]
-        return next(self.pinned_steps).run(batch, bucket, self.graphs[bucket, batch.encodes])
+        planner = self.lowering.attention.planner
+        return next(self.pinned_steps).run(batch, bucket, planner, self.graphs[bucket, batch.encodes])
+
+
+def one_line(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
 def choose_dtype(program: Program, options: BackendOptions, card: Card) -> torch.dtype:
@@ -112,4 +126,5 @@ def bytes_of_buffers(program: Program, max_rows: int, options: BackendOptions) -
     rope_width = sum(rope.width for rope in {spec.rope for spec in program.cache_layers} if rope)
     context = options.max_context or program.max_positions
     # A buffer of rows may be there in two types.
-    return torch.float32.itemsize * (2 * max_rows * row_width + MAX_SAMPLES * sample_width + context * rope_width)
+    num_floats = 2 * max_rows * row_width + MAX_SAMPLES * sample_width + context * rope_width
+    return torch.float32.itemsize * (num_floats + floats_of_partials(program))

@@ -8,6 +8,7 @@ from ...batch import Batch, Result
 from .launch import Launch
 from .memory import Memory
 from .staging import Stage
+from .tasks import TaskPlanner
 
 Graph = Callable[[], None]
 FINER_BUCKETS_FROM = 128  # rows, from where a step is bound by arithmetic, so that padding costs time
@@ -51,9 +52,9 @@ class PinnedStep:
         self.stage = Stage(memory.layout, self.words.numpy(), self.results.numpy(), vector_width)
         self.done = torch.cuda.Event() if on_card else None
 
-    def run(self, batch: Batch, bucket: int, graph: Graph) -> Callable[[], Result]:
+    def run(self, batch: Batch, bucket: int, planner: TaskPlanner, graph: Graph) -> Callable[[], Result]:
         self._wait()  # the card may still be reading this memory for an earlier step
-        num_words = self.stage.write(batch, bucket)
+        num_words = self.stage.write(batch, bucket, planner)
         num_samples = len(batch.sample_rows)
         self.memory.words[:num_words].copy_(self.words[:num_words], non_blocking=True)
         graph()

@@ -7,6 +7,7 @@ import torch
 import triton
 
 AMPERE = 80  # the first capability with bfloat16 and asynchronous copies
+HOPPER = 90  # it multiplies asynchronously, and from shared memory
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,15 @@ class Card:
 
     @staticmethod
     def of(device: torch.device) -> "Card":
-        if device.type != "cuda":  # Triton's interpreter runs a few large programs fastest
-            return Card(capability=75, shared_bytes=64 << 10, num_processors=1)
+        if device.type != "cuda":
+            return INTERPRETER
         properties = torch.cuda.get_device_properties(device)
         shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
         return Card(10 * properties.major + properties.minor, shared_bytes, properties.multi_processor_count)
+
+
+# Like a T4, Triton's interpreter has no bfloat16. It runs a few large programs fastest.
+INTERPRETER = Card(capability=75, shared_bytes=227 << 10, num_processors=1)
 
 
 class Launch:

@@ -5,14 +5,14 @@ from functools import cache
 
 import torch
 
-from ...arithmetic import ceil_div, round_up
+from ...arithmetic import round_up
 from ...batch import Capacity
-from ...program import int8
 from ...program.ops import Attend, Experts, Linear, Op, Select, Value, inputs
 from ...program.program import Program
 from ...program.weight import Weight
 from ..progress import with_progress
 from .kernels import functions
+from .kernels.weights import CardWeight
 from .staging import RESULT, Layout, words_in
 
 BLOCK_SIZE = functions.BLOCK_SIZE.value
@@ -33,9 +33,7 @@ class Memory:
         self.capacity = capacity
         self.dtype = dtype
         self.device = device
-        self.weights: dict[Weight, torch.Tensor] = {}
-        self.weight_scales: dict[Weight, torch.Tensor] = {}  # if they are int8
-        self._allocate_weights(quantized)
+        self.weights = self._allocate_weights(torch.int8 if quantized else dtype)
         self.on_card = cache(lambda tensor: None if tensor is None else tensor.to(device))
         self.rotations = cache(lambda rope: rope.table(capacity.max_context).to(device))
         self.workspaces: dict[object, torch.Tensor] = {}
@@ -57,13 +55,15 @@ class Memory:
 
     def load_weights(self) -> None:
         for weight in with_progress(self.weights):
-            tensor = self.weights[weight]
-            if self.weight_scales:
-                codes, scales = int8.quantize(weight.read().to(self.device))
-                tensor.copy_(codes.flatten(1)[:, : weight.depth])
-                self.weight_scales[weight].copy_(scales)
-            else:
-                tensor.copy_(weight.read_as(tensor.dtype))
+            self.weights[weight].load(weight)
+
+    def clear_step(self) -> None:
+        """Leave a step that has only padding, and workspaces with no trace of an earlier one."""
+        self.words.zero_()
+        self.inputs["positions"].fill_(-1)
+        self.inputs["samples"].fill_(-1)
+        for workspace in self.workspaces.values():
+            workspace.zero_()
 
     def rows_of(self, value: Value) -> torch.Tensor:
         return self.buffers[value.whole][:, value.start : value.start + value.width]
@@ -74,18 +74,15 @@ class Memory:
             self.workspaces[role, shape] = self._empty(*shape, dtype=dtype).zero_()
         return self.workspaces[role, shape]
 
-    def _allocate_weights(self, quantized: bool) -> None:
+    def _allocate_weights(self, dtype: torch.dtype) -> dict[Weight, CardWeight]:
         # A layer's experts lie end to end, so that one kernel finds them all from the first.
         stacks = [stack for op in self.program.ops if isinstance(op, Experts) for stack in (op.ups, op.downs)]
         stacked = {weight for stack in stacks for weight in stack}
         stacks += [[weight] for weight in self.program.weights if weight not in stacked]
+        weights: dict[Weight, CardWeight] = {}
         for stack in stacks:
-            first = stack[0]
-            tensors = self._empty(len(stack), first.width, first.depth, dtype=torch.int8 if quantized else self.dtype)
-            self.weights.update(zip(stack, tensors, strict=True))
-            if quantized:
-                scales = self._empty(len(stack), first.width, ceil_div(first.depth, int8.GROUP), dtype=torch.float16)
-                self.weight_scales.update(zip(stack, scales, strict=True))
+            weights.update(zip(stack, CardWeight.allocate(stack, dtype, self.device), strict=True))
+        return weights
 
     def _allocate_buffers(self) -> dict[Value, torch.Tensor]:
         dtypes = self._value_dtypes()

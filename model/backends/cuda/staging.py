@@ -4,6 +4,7 @@ import numpy as np
 
 from ...arithmetic import ceil_div, round_up
 from ...batch import MAX_BIASES, MAX_TOP_LOGPROBS, SAMPLING, Batch, Capacity, Result
+from .tasks import NUM_PARTIALS, TASK, TASK_RANGE, TaskPlanner
 
 WORD = 4  # bytes
 ALIGNMENT = 4  # words: Triton compiles wider loads for a pointer that it knows is aligned
@@ -48,6 +49,7 @@ class Layout:
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         table_size = ceil_div(capacity.max_context, capacity.block_size)
         mask_size = ceil_div(vocab_size, 32)
+        tasks_size = (capacity.max_rows + NUM_PARTIALS) * words_in(TASK)
         sizes = {
             "tokens": capacity.max_rows,
             "positions": capacity.max_rows,
@@ -55,7 +57,9 @@ class Layout:
             "input_lengths": capacity.max_rows,
             "sample_rows": capacity.max_samples,
             "samples": capacity.max_samples * words_in(SAMPLE),
-            "block_tables": capacity.max_samples * (table_size + 2 * MAX_BIASES + mask_size),
+            "narrow_tasks": words_in(TASK_RANGE),
+            "wide_tasks": words_in(TASK_RANGE),
+            "block_tables": capacity.max_samples * (table_size + 2 * MAX_BIASES + mask_size) + tasks_size,
         }
         self.parts: dict[str, slice] = {}
         self.size = 0
@@ -75,6 +79,8 @@ class Stage:
         self.table_starts = parts["table_starts"]
         self.input_lengths = parts["input_lengths"]
         self.sample_rows = parts["sample_rows"]
+        self.narrow_tasks = parts["narrow_tasks"].view(TASK_RANGE)
+        self.wide_tasks = parts["wide_tasks"].view(TASK_RANGE)
         self.block_tables = parts["block_tables"]
         self.fixed_size = layout.parts["block_tables"].start
         samples = parts["samples"].view(SAMPLE)
@@ -86,7 +92,7 @@ class Stage:
             records = results.view(RESULT)[:, 0]
             self.result = Result(records["token"], records["logprob"], records["top_tokens"], records["top_logprobs"])
 
-    def write(self, batch: Batch, bucket: int) -> int:
+    def write(self, batch: Batch, bucket: int, planner: TaskPlanner) -> int:
         """Pad the batch to `bucket` rows, and return how many words must go to the card."""
         num_rows = len(batch.tokens)
         self.tokens[:num_rows] = batch.tokens
@@ -107,6 +113,10 @@ class Stage:
         self.settings_bytes[:count] = batch.sampling.view(self.settings_bytes.dtype)
 
         used = self._append(0, batch.block_tables)
+        tasks, num_narrow = planner.plan(batch, bucket)
+        self.narrow_tasks[0] = (0, num_narrow, used)
+        self.wide_tasks[0] = (num_narrow, len(tasks), used)
+        used = self._append(used, tasks.ravel())
         for index, bias in batch.biases.items():
             samples["num_biases"][index] = len(bias.tokens)
             samples["biases_at"][index] = used

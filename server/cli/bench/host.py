@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ....model.backends.cuda.staging import RESULT, Layout, Stage, words_in
+from ....model.backends.cuda.tasks import NUM_PARTIALS, TaskPlanner
 from ....model.batch import Batch, Capacity, Result
 from ...engine.engine import Engine
 from ...engine.protocol import Request
@@ -25,6 +26,7 @@ class InstantBackend:
 
     overlaps = True
     capacity = Capacity(max_context=1024, block_size=16, num_blocks=16_384, max_rows=2048, max_samples=LARGE_BATCH)
+    planner = TaskPlanner(narrow_rows=4, wide_rows=32, narrow_until=16, num_partials=NUM_PARTIALS, enough_tiles=17)
 
     def __init__(self) -> None:
         layout = Layout(self.capacity, VOCAB_SIZE)
@@ -32,7 +34,7 @@ class InstantBackend:
         self.stage = Stage(layout, np.zeros(layout.size, np.int32), results)
 
     def launch(self, batch: Batch) -> Callable[[], Result]:
-        self.stage.write(batch, len(batch.tokens))
+        self.stage.write(batch, len(batch.tokens), self.planner)
         return lambda: self.stage.read(len(batch.sample_rows))
 
 

@@ -1,37 +1,51 @@
 """Flash attention over the paged cache, for prompts and decoding alike. store.py has the cache's layout.
 
-It is always split-KV: runs of keys are dealt out to NUM_SPLITS partial softmaxes by their position, and those are
-merged in order. So the bits are the same whether one program computes all the splits, or each has its own.
+The keys are cut into splits by their position. Each split has a partial softmax of its own, and those are merged in
+order. So the bits are the same whether one program computes all the splits, or each has its own, as tasks.py decides.
 """
 
 import triton
 import triton.language as tl
 
-from .functions import BLOCK_SIZE, Tensor, block_of, tanh
+from .. import tasks
+from ..staging import word_of, words_in
+from .functions import BLOCK_SIZE, Tensor, below, block_of, tanh
 
-NUM_SPLITS = tl.constexpr(8)
+SPLIT_KEYS = tl.constexpr(tasks.SPLIT_KEYS)
 LOWEST = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
+BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 # In memory, a query's partial softmax is its mixed values, PADDED wide, and then a tail with two numbers.
 PARTIAL_TAIL = tl.constexpr(16)
 PEAK_IN_TAIL = tl.constexpr(0)
 TOTAL_IN_TAIL = tl.constexpr(1)
 
+RANGE_START = tl.constexpr(word_of(tasks.TASK_RANGE, "start"))
+RANGE_END = tl.constexpr(word_of(tasks.TASK_RANGE, "end"))
+RECORDS_AT = tl.constexpr(word_of(tasks.TASK_RANGE, "records_at"))
 
-@triton.jit(do_not_specialize=["num_rows", "window"])
+TASK_WORDS = tl.constexpr(words_in(tasks.TASK))
+FIRST_TASK = tl.constexpr(word_of(tasks.TASK, "first_task"))
+FIRST_ROW = tl.constexpr(word_of(tasks.TASK, "first_row"))
+NUM_ROWS = tl.constexpr(word_of(tasks.TASK, "num_rows"))
+FIRST_POSITION = tl.constexpr(word_of(tasks.TASK, "first_position"))
+TABLE_START = tl.constexpr(word_of(tasks.TASK, "table_start"))
+NUM_PARTS = tl.constexpr(word_of(tasks.TASK, "num_parts"))
+FIRST_PARTIAL = tl.constexpr(word_of(tasks.TASK, "first_partial"))
+
+
+@triton.jit(do_not_specialize=["window"])
 def attend(
     out: Tensor,
     queries: Tensor,
     cache: Tensor,  # this layer's part of block 0
-    partials: Tensor,  # if given, the third axis is the split, and the last program to finish merges them
-    arrivals: Tensor,  # [row, key-value head]: how many have finished
+    partials: Tensor,  # [partial, head]
+    arrivals: Tensor,  # [a tile's first row, key-value head]: how many of its parts have finished
     position_bias: Tensor,  # [head, BIAS_STRIDE], or None
     input_lengths: Tensor,  # or None if the model has no encoder
-    positions: Tensor,
-    table_starts: Tensor,
-    block_tables: Tensor,
-    num_rows: int,
+    task_range: Tensor,
+    block_tables: Tensor,  # the tasks' records follow them
     window: int,
     scale: float,
     SOFT_CAP: tl.constexpr,  # or None
@@ -44,136 +58,145 @@ def attend(
     GROUP_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
     """A tile's queries are a few neighbouring rows of one sequence, times the heads that share a key-value head."""
-    TILE_ROWS: tl.constexpr = TILE_QUERIES // GROUP_SIZE
-    first_row = tl.program_id(0)
     kv_head = tl.program_id(1)
-    first_position = tl.load(positions + first_row)
-    table_start = tl.load(table_starts + first_row)
-    starts_sequence = tl.load(table_starts + first_row - 1, first_row > 0, -1) != table_start
-    starts_tile = (first_position % TILE_ROWS == 0) | starts_sequence  # else an earlier row's tile has this one
-    if (first_position < 0) | ~starts_tile:
-        return
+    records = block_tables + tl.load(task_range + RECORDS_AT)
+    first_task = tl.load(task_range + RANGE_START) + tl.program_id(0)
+    for task in tl.range(first_task, tl.load(task_range + RANGE_END), tl.num_programs(0), disable_licm=True):
+        record = records + task * TASK_WORDS
+        sequence_rows = tl.load(record + NUM_ROWS)
+        num_parts = tl.load(record + NUM_PARTS)
+        index = task - tl.load(record + FIRST_TASK)
+        part = index % num_parts
+        # The last tile sees the most keys, so it goes first.
+        rows_before = ((sequence_rows - 1) // TILE_ROWS - index // num_parts) * TILE_ROWS
+        num_rows = tl.minimum(sequence_rows - rows_before, TILE_ROWS)
+        first_row = tl.load(record + FIRST_ROW) + rows_before
+        first_position = tl.load(record + FIRST_POSITION) + rows_before
 
-    tile = tl.arange(0, TILE_QUERIES)
-    row_offsets = tile // GROUP_SIZE
-    rows = first_row + row_offsets
-    heads = kv_head * GROUP_SIZE + tile % GROUP_SIZE
-    own_positions = first_position + row_offsets
-    is_live = (row_offsets < TILE_ROWS - first_position % TILE_ROWS) & (rows < num_rows)
-    is_live &= (tl.load(table_starts + rows, is_live, -1) == table_start) & (
-        tl.load(positions + rows, is_live, -1) >= 0
-    )
+        # The keys that any of the queries sees, and those of them that are this task's.
+        input_length = 0 if input_lengths is None else tl.load(input_lengths + first_row)
+        tile_begin, _ = visible_keys(first_position, input_length, window, OVER_INPUT)
+        _, tile_end = visible_keys(first_position + num_rows - 1, input_length, window, OVER_INPUT)
+        begin = tl.maximum(tile_begin, part * SPLIT_KEYS)
+        end = tl.where(num_parts > 1, tl.minimum(tile_end, (part + 1) * SPLIT_KEYS), tile_end)
+        if begin < end:
+            row_offsets = tl.arange(0, TILE_QUERIES) // GROUP_SIZE
+            heads = kv_head * GROUP_SIZE + tl.arange(0, TILE_QUERIES) % GROUP_SIZE
+            is_live = row_offsets < num_rows
+            rows = first_row + row_offsets
+            channels = tl.arange(0, PADDED)[None, :]
+            inside = is_live[:, None] & (channels < HEAD_SIZE)
+            query_places = (rows * QUERIES_STRIDE + heads * HEAD_SIZE)[:, None] + channels
+            peak, total, mixed = attend_to_keys(
+                queries=tl.load(queries + query_places, inside, 0.0).to(cache.dtype.element_ty),
+                heads=heads,
+                row_offsets=tl.minimum(row_offsets, num_rows - 1),
+                first_position=first_position,
+                num_rows=num_rows,
+                cache=cache + kv_head * BLOCK_SIZE * HEAD_SIZE,
+                block_table=block_tables + tl.load(record + TABLE_START),
+                begin=begin,
+                end=end,
+                input_length=input_length,
+                window=window,
+                position_bias=position_bias,
+                scale=scale,
+                SOFT_CAP=SOFT_CAP,
+                OVER_INPUT=OVER_INPUT,
+                BIAS_STRIDE=BIAS_STRIDE,
+                BLOCK_STRIDE=BLOCK_STRIDE,
+                KV_HEADS=KV_HEADS,
+                HEAD_SIZE=HEAD_SIZE,
+                TILE_KEYS=TILE_KEYS,
+            )
 
-    # The keys that each query sees.
-    input_length = 0 if input_lengths is None else tl.load(input_lengths + first_row)
-    if OVER_INPUT:
-        begins = tl.zeros_like(tile)
-        ends = begins + input_length
-    else:
-        ends = own_positions + 1
-        begins = tl.maximum(ends - window, input_length)
-    tile_begin = tl.min(begins)
-    tile_end = tl.max(tl.where(is_live, ends, 0))
-    if position_bias is not None:  # so that a key's position indexes it
-        position_bias += (heads * BIAS_STRIDE + BIAS_STRIDE // 2 - tl.where(is_live, own_positions, 0))[:, None]
+            outputs = out + (rows * OUT_STRIDE + heads * HEAD_SIZE)[:, None] + channels
+            if num_parts == 1:
+                tl.store(outputs, mixed / total[:, None], inside)
+            else:
+                PARTIAL_SIZE: tl.constexpr = PADDED + PARTIAL_TAIL
+                NUM_HEADS: tl.constexpr = KV_HEADS * GROUP_SIZE
+                first_partials = tl.load(record + FIRST_PARTIAL) + (rows_before + row_offsets) * num_parts
+                own_partials = partials + (first_partials * NUM_HEADS + heads) * PARTIAL_SIZE
+                PART_STRIDE: tl.constexpr = NUM_HEADS * PARTIAL_SIZE
+                store_partial(own_partials + part * PART_STRIDE, is_live, peak, total, mixed)
 
-    channels = tl.arange(0, PADDED)[None, :]
-    inside = is_live[:, None] & (channels < HEAD_SIZE)
-    query_places = (rows * QUERIES_STRIDE + heads * HEAD_SIZE)[:, None] + channels
-    tile_queries = tl.load(queries + query_places, inside, 0.0).to(cache.dtype.element_ty)
-    out += (rows * OUT_STRIDE + heads * HEAD_SIZE)[:, None] + channels
-    cache += kv_head * BLOCK_SIZE * HEAD_SIZE + channels
-
-    num_splits = tl.minimum(tl.cdiv(tile_end, TILE_KEYS), NUM_SPLITS)
-    if partials is None:
-        first_split = 0
-        end_split = num_splits
-    else:
-        first_split = tl.program_id(2)
-        end_split = first_split + 1
-        if first_split >= num_splits:
-            return
-        RECORD: tl.constexpr = PADDED + PARTIAL_TAIL
-        partials += ((first_row * KV_HEADS + kv_head) * NUM_SPLITS * TILE_QUERIES + tile) * RECORD
-        arrivals += first_row * KV_HEADS + kv_head
-
-    peak = tl.full((TILE_QUERIES,), LOWEST, tl.float32)
-    total = tl.zeros((TILE_QUERIES,), tl.float32)
-    mixed = tl.zeros((TILE_QUERIES, PADDED), tl.float32)
-    for split in range(first_split, end_split):
-        split_peak, split_total, split_mixed = attend_to_split(
-            queries=tile_queries,
-            cache=cache,
-            block_table=block_tables + table_start,
-            split=split,
-            tile_begin=tile_begin,
-            tile_end=tile_end,
-            begins=begins,
-            ends=ends,
-            position_bias=position_bias,
-            scale=scale,
-            SOFT_CAP=SOFT_CAP,
-            BLOCK_STRIDE=BLOCK_STRIDE,
-            KV_HEADS=KV_HEADS,
-            HEAD_SIZE=HEAD_SIZE,
-            TILE_KEYS=TILE_KEYS,
-        )
-        if partials is None:
-            peak, total, mixed = merge(peak, total, mixed, split_peak, split_total, split_mixed)
-        else:
-            own = partials + split * TILE_QUERIES * RECORD
-            tl.store(own[:, None] + channels, split_mixed, inside)
-            tl.store(own + PADDED + PEAK_IN_TAIL, split_peak)
-            tl.store(own + PADDED + TOTAL_IN_TAIL, split_total)
-
-    if partials is not None:
-        tl.debug_barrier()  # every thread's stores come before the count
-        if tl.atomic_add(arrivals, 1) != num_splits - 1:
-            return
-        tl.store(arrivals, 0)
-        for finished in range(num_splits):
-            record = partials + finished * TILE_QUERIES * RECORD
-            stored_mixed = tl.load(record[:, None] + channels, inside, 0.0, cache_modifier=".cg")
-            stored_peak = tl.load(record + PADDED + PEAK_IN_TAIL, cache_modifier=".cg")
-            stored_total = tl.load(record + PADDED + TOTAL_IN_TAIL, cache_modifier=".cg")
-            peak, total, mixed = merge(peak, total, mixed, stored_peak, stored_total, stored_mixed)
-    tl.store(out, mixed / total[:, None], inside)
+                # The last part to finish merges them all.
+                first_part = tile_begin // SPLIT_KEYS
+                end_part = tl.cdiv(tile_end, SPLIT_KEYS)
+                count = arrivals + first_row * KV_HEADS + kv_head
+                tl.debug_barrier()  # every thread's stores come before the count
+                if tl.atomic_add(count, 1) == end_part - first_part - 1:
+                    tl.store(count, 0)
+                    merged = merge_partials(own_partials, is_live, first_part, end_part, PART_STRIDE, PADDED)
+                    tl.store(outputs, merged, inside)
 
 
 @triton.jit
-def attend_to_split(
+def visible_keys(position: Tensor, input_length: Tensor, window: Tensor, OVER_INPUT: tl.constexpr) -> Tensor:
+    """Where the keys that a query sees begin and end."""
+    if OVER_INPUT:
+        begin = tl.zeros_like(position)
+        end = begin + input_length
+    else:
+        end = position + 1
+        begin = tl.maximum(end - window, input_length)
+    return begin, end
+
+
+@triton.jit
+def attend_to_keys(
     queries: Tensor,
-    cache: Tensor,  # [1, PADDED] pointers, to this head's first key in block 0
+    heads: Tensor,  # [query]
+    row_offsets: Tensor,  # [query]
+    first_position: Tensor,
+    num_rows: Tensor,
+    cache: Tensor,  # this head's first key in block 0
     block_table: Tensor,
-    split: Tensor,
-    tile_begin: Tensor,
-    tile_end: Tensor,
-    begins: Tensor,
-    ends: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    input_length: Tensor,
+    window: Tensor,
     position_bias: Tensor,
     scale: Tensor,
     SOFT_CAP: tl.constexpr,
+    OVER_INPUT: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> Tensor:
-    """A partial softmax, in base 2, over one split's keys. Keys that a query cannot see change none of its bits."""
-    peak = tl.full(ends.shape, LOWEST, tl.float32)
-    total = tl.zeros(ends.shape, tl.float32)
-    mixed = tl.zeros(queries.shape, tl.float32)
-    in_head = tl.arange(0, queries.shape[1])[None, :] < HEAD_SIZE
-    ROUND: tl.constexpr = NUM_SPLITS * TILE_KEYS  # keys, in which each split has one run
-    for start in range(tile_begin // ROUND * ROUND + split * TILE_KEYS, tile_end, ROUND):
+    """A partial softmax, in base 2, over a range of keys. Those that a query cannot see change none of its bits."""
+    QUERIES: tl.constexpr = queries.shape[0]
+    PADDED: tl.constexpr = queries.shape[1]
+    own_positions = first_position + row_offsets
+    begins, ends = visible_keys(own_positions, input_length, window, OVER_INPUT)
+    latest_begin, _ = visible_keys(first_position + num_rows - 1, input_length, window, OVER_INPUT)
+    _, earliest_end = visible_keys(first_position, input_length, window, OVER_INPUT)
+    if position_bias is not None:  # so that a key's position indexes it
+        position_bias += (heads * BIAS_STRIDE + BIAS_STRIDE // 2 - own_positions)[:, None]
+    channels = tl.arange(0, PADDED)[None, :]
+
+    merged_peak, merged_total, merged_mixed = empty_partial(QUERIES, PADDED)
+    peak, total, mixed = empty_partial(QUERIES, PADDED)
+    # One loop goes through all the splits, so that its loads run ahead across their borders.
+    for start in range(begin // TILE_KEYS * TILE_KEYS, end, TILE_KEYS):
+        if start == start // SPLIT_KEYS * SPLIT_KEYS:
+            merged_peak, merged_total, merged_mixed = merge(merged_peak, merged_total, merged_mixed, peak, total, mixed)
+            # The old sums now count for exactly nothing. To clear them in a branch would slow an H100's products.
+            peak = tl.full((QUERIES,), LOWEST, tl.float32)
+
         positions = start + tl.arange(0, TILE_KEYS)
-        is_stored = (positions >= tile_begin) & (positions < tile_end)  # other slots may hold NaN
+        is_stored = (positions >= begin) & (positions < end)  # other slots may hold NaN
         blocks = block_of(block_table, positions, is_stored)
-        key_slots = cache + (blocks * BLOCK_STRIDE + positions % BLOCK_SIZE * HEAD_SIZE)[:, None]
-        inside = is_stored[:, None] & in_head
+        key_slots = cache + (blocks * BLOCK_STRIDE + positions % BLOCK_SIZE * HEAD_SIZE)[:, None] + channels
+        inside = is_stored[:, None] & below(channels, HEAD_SIZE, PADDED)
         scores = tl.dot(queries, tl.trans(tl.load(key_slots, inside, 0.0)), input_precision="ieee")
         if position_bias is not None:
             scores += tl.load(position_bias + positions[None, :], is_stored[None, :], 0.0)
@@ -181,17 +204,31 @@ def attend_to_split(
             scores *= scale * LOG2_E
         else:
             scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
-        is_visible = (positions[None, :] >= begins[:, None]) & (positions[None, :] < ends[:, None])
-        scores = tl.where(is_visible, scores, -float("inf"))
+        if (start < latest_begin) | (start + TILE_KEYS > earliest_end):
+            is_visible = (positions[None, :] >= begins[:, None]) & (positions[None, :] < ends[:, None])
+            scores = tl.where(is_visible, scores, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         rescale = tl.exp2(peak - new_peak)
+        peak = new_peak
+        total = total * rescale + sum_of_weights(weights)
         values = tl.load(key_slots + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, inside, 0.0)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
-        total = total * rescale + tl.sum(weights, 1)
-        peak = new_peak
-    return peak, total, mixed
+    return merge(merged_peak, merged_total, merged_mixed, peak, total, mixed)
+
+
+@triton.jit
+def sum_of_weights(weights: Tensor) -> Tensor:
+    """Of each row, as integers, so that the order cannot show. Floats from 1 to 2 are evenly spaced, 2**-23 apart."""
+    counts = (weights + 1).to(tl.int32, bitcast=True) - BITS_OF_ONE
+    return tl.sum(counts, 1).to(tl.float32) * 2.0**-23
+
+
+@triton.jit
+def empty_partial(QUERIES: tl.constexpr, PADDED: tl.constexpr) -> Tensor:
+    peak = tl.full((QUERIES,), LOWEST, tl.float32)
+    return peak, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, PADDED), tl.float32)
 
 
 @triton.jit
@@ -201,3 +238,33 @@ def merge(peak: Tensor, total: Tensor, mixed: Tensor, new_peak: Tensor, new_tota
     old_share = tl.exp2(peak - top)
     new_share = tl.exp2(new_peak - top)
     return top, total * old_share + new_total * new_share, mixed * old_share[:, None] + new_mixed * new_share[:, None]
+
+
+@triton.jit
+def store_partial(partials: Tensor, is_live: Tensor, peak: Tensor, total: Tensor, mixed: Tensor) -> None:
+    PADDED: tl.constexpr = mixed.shape[1]
+    tl.store(partials[:, None] + tl.arange(0, PADDED)[None, :], mixed, is_live[:, None])
+    tl.store(partials + PADDED + PEAK_IN_TAIL, peak, is_live)
+    tl.store(partials + PADDED + TOTAL_IN_TAIL, total, is_live)
+
+
+@triton.jit
+def merge_partials(
+    partials: Tensor,  # [query]: its part 0
+    is_live: Tensor,
+    first_part: Tensor,
+    end_part: Tensor,
+    PART_STRIDE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> Tensor:
+    """The mixed values that other programs left in parts. The loads pass by this processor's cache, which is stale."""
+    QUERIES: tl.constexpr = partials.shape[0]
+    channels = tl.arange(0, PADDED)[None, :]
+    peak, total, mixed = empty_partial(QUERIES, PADDED)
+    for part in tl.range(first_part, end_part, loop_unroll_factor=4 if QUERIES <= 16 else 1):
+        stored = partials + part * PART_STRIDE
+        part_mixed = tl.load(stored[:, None] + channels, is_live[:, None], 0.0, cache_modifier=".cg")
+        part_peak = tl.load(stored + PADDED + PEAK_IN_TAIL, is_live, 0.0, cache_modifier=".cg")
+        part_total = tl.load(stored + PADDED + TOTAL_IN_TAIL, is_live, 1.0, cache_modifier=".cg")
+        peak, total, mixed = merge(peak, total, mixed, part_peak, part_total, part_mixed)
+    return mixed / total[:, None]

@@ -45,6 +45,20 @@ def route(
 
 
 @triton.jit
+def find_tile(expert_counts: Tensor, tile: Tensor, ROWS: tl.constexpr, PADDED_EXPERTS: tl.constexpr) -> Tensor:
+    """The chosen experts' tiles lie end to end. Whose is this one, which of its tiles is it, and how many picks has it?
+
+    Past the last tile, there are no picks.
+    """
+    experts = tl.arange(0, PADDED_EXPERTS)
+    counts = tl.load(expert_counts + experts)
+    num_tiles = tl.cdiv(counts, ROWS)
+    is_before = tl.cumsum(num_tiles, 0) <= tile
+    expert = tl.sum(is_before.to(tl.int32))
+    return expert, tile - tl.sum(tl.where(is_before, num_tiles, 0)), tl.sum(tl.where(experts == expert, counts, 0))
+
+
+@triton.jit
 def combine(
     out: Tensor,
     x: Tensor,  # [pick]

@@ -5,13 +5,11 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from ....program import int8
 from ....program.ops import Activation
 
 Tensor: TypeAlias = tl.tensor  # inside a kernel: a pointer, a scalar or a block
 
 BLOCK_SIZE = tl.constexpr(16)  # tokens in a block of the cache
-INT8_GROUP = tl.constexpr(int8.GROUP)
 
 RELU = tl.constexpr(Activation.RELU.value)
 SILU = tl.constexpr(Activation.SILU.value)
@@ -49,13 +47,10 @@ def block_of(block_table: Tensor, position: Tensor, mask: Tensor) -> Tensor:
 
 
 @triton.jit
-def load_weights(
-    weight: Tensor, weight_scales: Tensor, column: Tensor, k: Tensor, mask: Tensor, DEPTH: tl.constexpr
-) -> Tensor:
-    """`weight` is [column, DEPTH]. It is int8 if it has scales."""
-    values = tl.load(weight + column.to(tl.int64) * DEPTH + k, mask, 0)
-    if weight_scales is not None:
-        NUM_GROUPS: tl.constexpr = (DEPTH + INT8_GROUP - 1) // INT8_GROUP
-        scales = tl.load(weight_scales + column * NUM_GROUPS + k // INT8_GROUP, mask, 0.0)
-        values = values.to(tl.float32) * scales.to(tl.float32)
-    return values
+def below(indices: Tensor, LIMIT: tl.constexpr, COUNT: tl.constexpr) -> Tensor:
+    """A mask for indices that are taken COUNT at a time. It costs nothing if none can pass the limit."""
+    if LIMIT // COUNT * COUNT == LIMIT:
+        mask = tl.full(indices.shape, True, tl.int1)
+    else:
+        mask = indices < LIMIT
+    return mask

@@ -6,7 +6,8 @@ PADDED is WIDTH, rounded up to a power of two.
 import triton
 import triton.language as tl
 
-from .functions import BLOCK_SIZE, Tensor, activate, block_of, load_weights
+from .functions import BLOCK_SIZE, Tensor, activate, block_of
+from .weights import RUN, load_weights
 
 
 @triton.jit
@@ -22,6 +23,7 @@ def embed(
     table_starts: Tensor,
     block_tables: Tensor,
     DRAWN_STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -34,9 +36,11 @@ def embed(
             token = tl.load(drawn_tokens + (-1 - token) * DRAWN_STRIDE)
         block = block_of(block_tables + tl.load(table_starts + row), position, True)
         tl.store(history + block * BLOCK_SIZE + position % BLOCK_SIZE, token)
-        columns = tl.arange(0, PADDED)
+        STEP: tl.constexpr = PADDED if PADDED > RUN else RUN
+        columns = tl.arange(0, STEP)[None, :]
         inside = columns < WIDTH
-        x = load_weights(token_table, token_scales, token, columns, inside, WIDTH).to(tl.float32)
+        own_token = tl.full((1,), token, tl.int32)
+        x = load_weights(token_table, token_scales, own_token, own_token < VOCAB, 0, STEP, VOCAB, WIDTH, tl.float32)
         if position_table is not None:
             x += tl.load(position_table + position * WIDTH + columns, inside)
         tl.store(out + row * OUT_STRIDE + columns, x, inside)
@@ -69,34 +73,6 @@ def elementwise(
         else:
             y *= tl.load(factor + row * FACTOR_STRIDE + columns, inside, 0.0)
     y *= scale
-    if addend is not None:
-        y += tl.load(addend + row * ADDEND_STRIDE + columns, inside, 0.0)
-    tl.store(out + row * OUT_STRIDE + columns, y, inside)
-
-
-@triton.jit
-def normalize(
-    out: Tensor,
-    x: Tensor,
-    addend: Tensor,
-    norm_scale: Tensor,
-    norm_shift: Tensor,
-    norm_epsilon: float,
-    OUT_STRIDE: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    ADDEND_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> None:
-    row = tl.program_id(0)
-    columns = tl.arange(0, PADDED)
-    inside = columns < WIDTH
-    y = tl.load(x + row * X_STRIDE + columns, inside, 0.0)
-    if norm_shift is not None:
-        y = tl.where(inside, y - tl.sum(y) / WIDTH, 0.0)
-    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + norm_epsilon) * tl.load(norm_scale + columns, inside, 0.0)
-    if norm_shift is not None:
-        y += tl.load(norm_shift + columns, inside, 0.0)
     if addend is not None:
         y += tl.load(addend + row * ADDEND_STRIDE + columns, inside, 0.0)
     tl.store(out + row * OUT_STRIDE + columns, y, inside)
