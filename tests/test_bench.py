@@ -130,3 +130,11 @@ def test_contradictory_flags_are_refused(smol, flags, problem):
 def test_the_other_modes_have_help(mode):
     assert f"redpoll bench {mode}" in bench("--help").stdout
     assert bench(mode, "--help").stdout.startswith(f"usage: redpoll bench {mode}")
+
+
+@pytest.mark.slow
+def test_the_engine_benchmark_gives_each_case_its_shares_of_the_ceiling():
+    flags = "--backend cpu --shapes gpt2 --batches 2 --tokens 8 4 --long-prompt 300 --baseline-seconds 0"
+    rows = [line.split() for line in bench("engine", *flags.split()).stdout.splitlines()[2:]]
+    assert [row[:3] for row in rows] == [["gpt2", "2", "8"], ["gpt2", "1", "300"]]
+    assert all(row[-3].endswith("%") and row[-1].endswith("%") for row in rows)

@@ -14,18 +14,19 @@ import torch
 
 from ....model.architectures.build import build_program
 from ....model.backends import choose_backend, create_backend
+from ....model.backends.driver import require_cuda
 from ....model.checkpoint.reader import RandomCheckpoint
 from ....model.errors import StartupError
 from ....model.options import BackendOptions
-from ....model.program.ops import Linear
 from ....model.program.program import Program
 from ...engine.engine import Engine
 from ...engine.protocol import Request, Sampling
 from .baseline import time_transformers
+from .ceilings import Ceilings
 
-BYTES_PER_VALUE = 2  # of a weight, a key or a value
-BANDWIDTH_TRIALS = 5
+LONG_PROMPT = 32_768
 WARM_UP_TOKENS = 4
+HEADINGS = "shape          batch  prompt     tok/s   first token  prompt tok/s  of ceiling  decoding tok/s  of ceiling"
 
 
 class Case(NamedTuple):
@@ -36,33 +37,41 @@ class Case(NamedTuple):
 
     @property
     def row_heading(self) -> str:
-        return f"{self.shape_name:14}{self.batch_size:6}"
+        return f"{self.shape_name:14}{self.batch_size:6}{self.prompt_tokens:8}"
 
 
 class Timing(NamedTuple):
     tokens_per_second: float  # of output, counting the time that the prompts take
     first_token_seconds: float  # the median
+    prompt_rate: float  # tokens a second, until every sequence has its first token
+    decoding_rate: float  # from then on
 
 
 def main(arguments: list[str] | None = None) -> None:
     flags = parse_flags(arguments)
     backend = choose_backend(flags.backend)
+    if backend == "cuda":
+        require_cuda()
     device = torch.device("cuda" if backend == "cuda" else "cpu")
     device_name = torch.cuda.get_device_name() if backend == "cuda" else "CPU"
-    bandwidth = measure_bandwidth(device)
-    print(f"{device_name}: reads {bandwidth / 1e9:.0f} GB/s")
-    print(f"{'shape':14}{'batch':>6}{'tok/s':>10}{'ceiling':>10}{'first token':>14}")
+    ceilings = Ceilings.measure(device)
+    print(f"{device_name}: {ceilings.bandwidth / 1e9:.0f} GB/s, {ceilings.arithmetic / 1e12:.3g} TFLOPS")
+    print(HEADINGS)
 
     prompt_tokens, output_tokens = flags.tokens
-    options = BackendOptions(backend, max_context=prompt_tokens + output_tokens)
+    long_prompt = LONG_PROMPT if flags.long_prompt is None and backend == "cuda" else flags.long_prompt
     rates: dict[Case, float] = {}
     for name in flags.shapes:
         program = build_program(RandomCheckpoint(shapes()[name], device))
         cases = [Case(name, batch_size, prompt_tokens, output_tokens) for batch_size in flags.batches]
+        if long_prompt and long_prompt + output_tokens <= program.max_positions:
+            cases.append(Case(name, 1, long_prompt, output_tokens))
+        options = BackendOptions(backend, max_context=max(case.prompt_tokens for case in cases) + output_tokens)
         try:
             for case, timing in time_cases(program, options, cases):
-                print_row(case, timing, ceiling(program, case, bandwidth))
-                rates[case] = timing.tokens_per_second
+                print_row(case, timing, program, ceilings)
+                if case.prompt_tokens == prompt_tokens:
+                    rates[case] = timing.tokens_per_second
         except StartupError as error:
             print(f"{name:14}{error}")
         gc.collect()  # the next shape needs this engine's memory
@@ -79,6 +88,12 @@ def parse_flags(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--tokens", nargs=2, type=int, default=[128, 256], metavar=("IN", "OUT"), help="default: 128 256"
     )
+    parser.add_argument(
+        "--long-prompt",
+        type=int,
+        metavar="TOKENS",
+        help=f"also time one such prompt, in the shapes that allow it (default: {LONG_PROMPT} on a GPU, else none)",
+    )
     parser.add_argument("--backend", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--baseline-seconds", type=float, default=600, help="start no transformers run after this long")
     return parser.parse_args(arguments)
@@ -92,26 +107,6 @@ def shapes() -> dict[str, dict[str, Any]]:
             configs[entry.name.removesuffix(".json")] = json.loads(entry.read_text())
     names = sorted(configs, key=lambda name: configs[name].get("hidden_size", 0))
     return {name: configs[name] for name in names}
-
-
-def measure_bandwidth(device: torch.device) -> float:
-    """Bytes read a second, from an array far larger than any cache."""
-    num_floats = 2**28 if device.type == "cpu" else 2**30
-    data = torch.ones(num_floats, device=device)
-    seconds = []
-    for _ in range(BANDWIDTH_TRIALS):
-        start = time.perf_counter()
-        data.sum().item()
-        seconds.append(time.perf_counter() - start)
-    return data.nbytes / min(seconds)
-
-
-def ceiling(program: Program, case: Case, bandwidth: float) -> float:
-    """Tokens a second if a step only had to read the weights and each sequence's cache."""
-    num_weights = sum(op.weight.size for op in program.ops if isinstance(op, Linear))
-    mean_context = case.prompt_tokens + case.output_tokens / 2
-    bytes_per_step = BYTES_PER_VALUE * (num_weights + case.batch_size * mean_context * program.cache_width)
-    return case.batch_size * bandwidth / bytes_per_step
 
 
 def time_cases(program: Program, options: BackendOptions, cases: list[Case]) -> Iterator[tuple[Case, Timing]]:
@@ -133,22 +128,35 @@ def time_engine(engine: Engine, prompts: np.ndarray, output_tokens: int) -> Timi
     for index, prompt in enumerate(prompts.tolist()):
         engine.add(Request(index, prompt, output_tokens, Sampling(temperature=0)))
     num_tokens = 0
-    first_token_seconds = []
+    num_decoded = 0
+    first_token_seconds: list[float] = []
     while engine.busy:
         updates = engine.step()
         if any(update.finish == "error" for update in updates):
             raise RuntimeError("the model's logits were not finite")
         num_tokens += len(updates)
+        if len(first_token_seconds) == len(prompts):
+            num_decoded += len(updates)
         # Only a sequence's first update reports on its prompt.
         first_token_seconds += [time.perf_counter() - start for update in updates if update.prompt]
     seconds = time.perf_counter() - start
-    return Timing(num_tokens / seconds, float(np.median(first_token_seconds)))
+    prompt_seconds = first_token_seconds[-1]
+    return Timing(
+        tokens_per_second=num_tokens / seconds,
+        first_token_seconds=float(np.median(first_token_seconds)),
+        prompt_rate=prompts.size / prompt_seconds,
+        decoding_rate=num_decoded / (seconds - prompt_seconds),
+    )
 
 
-def print_row(case: Case, timing: Timing, ceiling_rate: float) -> None:
-    first_token_ms = 1000 * timing.first_token_seconds
+def print_row(case: Case, timing: Timing, program: Program, ceilings: Ceilings) -> None:
+    mean_context = case.prompt_tokens + case.output_tokens / 2
+    prompt_share = timing.prompt_rate / ceilings.prompt_rate(program, case.batch_size, case.prompt_tokens)
+    decoding_share = timing.decoding_rate / ceilings.decoding_rate(program, case.batch_size, mean_context)
     print(
-        f"{case.row_heading}{timing.tokens_per_second:10.0f}{ceiling_rate:10.0f}{first_token_ms:11.1f} ms", flush=True
+        f"{case.row_heading}{timing.tokens_per_second:10.0f}{1000 * timing.first_token_seconds:11.1f} ms"
+        f"{timing.prompt_rate:14.0f}{prompt_share:12.0%}{timing.decoding_rate:16.0f}{decoding_share:12.0%}",
+        flush=True,
     )
 
 
