@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..errors import StartupError
+from .quantized import QuantizedPart
+
+ROWS_AT_ONCE = 256  # bounds the copies that dequantizing makes
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,23 +21,39 @@ class Weight:
     depth: int  # inputs
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]  # [width, depth]
+    parts: tuple[QuantizedPart, ...] = ()  # if all of it is stored quantized. `read` then gives the same in float32
 
     @staticmethod
-    def stack(*parts: Weight) -> Weight:
-        """One matrix whose outputs are those of all the parts, side by side."""
-        first = parts[0]
-        if len(parts) == 1:
+    def quantized(part: QuantizedPart, depth: int, dtype: torch.dtype) -> Weight:
+        """`dtype` is the one that the model was trained in, as far as that is known."""
+
+        def read() -> torch.Tensor:
+            weight = torch.empty(part.width, depth)
+            for start in range(0, part.width, ROWS_AT_ONCE):
+                end = min(start + ROWS_AT_ONCE, part.width)
+                weight[start:end] = part.read(start, end).dequantize()
+            return weight
+
+        return Weight(part.width, depth, dtype, read, (part,))
+
+    @staticmethod
+    def stack(*weights: Weight) -> Weight:
+        """One matrix whose outputs are those of all of them, side by side."""
+        first = weights[0]
+        if len(weights) == 1:
             return first
-        width = sum(part.width for part in parts)
-        return replace(first, width=width, read=lambda: torch.cat([part.read() for part in parts]))
+        width = sum(weight.width for weight in weights)
+        is_quantized = all(weight.parts for weight in weights)
+        parts = tuple(part for weight in weights for part in weight.parts) if is_quantized else ()
+        return replace(first, width=width, read=lambda: torch.cat([weight.read() for weight in weights]), parts=parts)
 
     @property
     def size(self) -> int:
         return self.width * self.depth
 
     def transformed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
-        """The same, passed through `change` as it is read. The shape must stay."""
-        return replace(self, read=lambda: change(self.read()))
+        """The same, passed through `change` as it is read. The shape must stay, and it is no longer quantized."""
+        return replace(self, read=lambda: change(self.read()), parts=())
 
     def read_as(self, dtype: torch.dtype) -> torch.Tensor:
         tensor = self.read()
