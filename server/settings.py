@@ -40,7 +40,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: Strings = Field(
-        [DEFAULT_MODEL], min_length=1, description="local folders, or hub names, each with any @REVISION"
+        [DEFAULT_MODEL], min_length=1, description="folders, GGUF files, or hub names, each with any :TAG and @REVISION"
     )
     alias: Strings = Field([], description="another name for the first model, or NAME=MODEL; may be repeated")
 

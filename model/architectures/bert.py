@@ -1,6 +1,6 @@
 """BERT, as sentence-transformers ships it: an embedding model, or a cross-encoder that scores a pair of texts."""
 
-from ..checkpoint.pooling import module_paths, read_pooling
+from ..checkpoint.pooling import module_paths
 from ..errors import StartupError
 from ..program.builder import Rows
 from ..program.ops import Activation, AttentionSpec, Norm
@@ -17,7 +17,7 @@ class Bert(Architecture):
         if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
             raise StartupError("BERT is supported only as an encoder with absolute positions")
         root = "bert." if self.checkpoint.has("bert.embeddings.word_embeddings.weight") else ""
-        pooling = read_pooling(self.checkpoint.folder)
+        pooling = self.checkpoint.pooling()
         is_reranker = self.checkpoint.has("classifier.weight") and "Pooling" not in module_paths(self.checkpoint.folder)
         max_positions = min(config["max_position_embeddings"], pooling.max_tokens or config["max_position_embeddings"])
 

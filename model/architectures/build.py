@@ -19,11 +19,13 @@ def trace_program(checkpoint: Checkpoint, max_context: int | None = None) -> Pro
     """The model's ops as its family wrote them."""
     family = family_of(model_type_of(checkpoint.config))
     try:
-        return family(checkpoint, max_context).build()
+        program = family(checkpoint, max_context).build()
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}") from error
     except (TypeError, ValueError, ZeroDivisionError, IndexError, AttributeError) as error:
         raise StartupError(f"config.json holds a value of the wrong kind: {error}") from error
+    checkpoint.check_all_used()
+    return program
 
 
 def family_of(model_type: str) -> type[Architecture]:

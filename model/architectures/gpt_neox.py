@@ -46,11 +46,16 @@ class GptNeox(Decoder):
             """The checkpoint has each head's query, key and value together."""
             return stored.unflatten(0, (spec.num_heads, 3, spec.head_size)).transpose(0, 1).flatten(0, 2)
 
-        name = f"{layer.name}.attention.query_key_value"
-        weight = self.matrix(name, 3 * self.width, self.width).transformed(regroup)
+        is_regrouped = self.checkpoint.has(f"{layer.name}.attention.qkv.weight")  # as it is in a GGUF file
+        name = f"{layer.name}.attention.{'qkv' if is_regrouped else 'query_key_value'}"
+        weight = self.matrix(name, 3 * self.width, self.width)
+        if not is_regrouped:
+            weight = weight.transformed(regroup)
         bias = None
         if self.has_qkv_bias():
-            bias = regroup(self.checkpoint.tensor(f"{name}.bias", 3 * self.width))
+            bias = self.checkpoint.tensor(f"{name}.bias", 3 * self.width)
+            if not is_regrouped:
+                bias = regroup(bias)
             # Where RoPE does not turn it, a key's bias adds the same to every score, and softmax ignores that.
             # Pythia's is 20 times the rest of the key, and would take most of the bits of a 16-bit cache.
             _, key_bias, _ = bias.view(3, spec.num_heads, spec.head_size)

@@ -48,6 +48,11 @@ class AdaptedFolder:
 Folder = Path | AdaptedFolder
 
 
+def names_in(folder: Path) -> list[str]:
+    """With the GGUF files one level down, where a repository keeps the parts of a large one."""
+    return [str(path.relative_to(folder)) for path in [*folder.iterdir(), *folder.glob("*/*.gguf")]]
+
+
 def has_tokenizer(folder: Folder) -> bool:
     return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import StartupError
-from .folder import ADAPTER_CONFIG, MORE_TEMPLATES, TOKENIZER_FILES, read_json
+from .folder import ADAPTER_CONFIG, MORE_TEMPLATES, TOKENIZER_FILES, names_in, read_json
+from .gguf.choice import has_only_gguf
 from .pooling import module_paths
 
 log = logging.getLogger("redpoll.hub")
@@ -58,11 +59,12 @@ class NotOnHub(Exception):
     """The message says why, to follow "it is not a folder, and"."""
 
 
-def open_snapshot(repository: str, revision: str | None) -> Snapshot:
+def open_snapshot(repository: str, revision: str | None, with_side_files: bool = True) -> Snapshot:
+    """A GGUF file needs no side files."""
     from huggingface_hub import errors
 
     try:
-        folder = fetch_side_files(repository, revision)
+        folder = fetch_side_files(repository, revision, SIDE_FILES if with_side_files else [])
     except errors.IncompleteSnapshotError as error:
         missing = ", ".join(missing_side_files(repository, revision, Path(error.snapshot_path)))
         raise StartupError(f"the cached copy of {repository} lacks {missing}, and the hub cannot be reached") from None
@@ -74,12 +76,13 @@ def open_snapshot(repository: str, revision: str | None) -> Snapshot:
         raise NotOnHub(reason_of(error)) from None
     names = cached_listing(repository, revision)
     if not names:
-        check_unlisted(repository, folder)
-        names = [path.name for path in folder.iterdir()]
+        names = names_in(folder)
+        if with_side_files and not has_only_gguf(names):
+            check_unlisted(repository, folder)
     return Snapshot(repository, folder, names)
 
 
-def fetch_side_files(repository: str, revision: str | None) -> Path:
+def fetch_side_files(repository: str, revision: str | None, patterns: list[str]) -> Path:
     """The network is used unless the cache has the commit's list of files, and every side file in that list."""
     from huggingface_hub import errors, snapshot_download
 
@@ -88,7 +91,7 @@ def fetch_side_files(repository: str, revision: str | None) -> Path:
             repository,
             revision=revision,
             local_files_only=offline,
-            allow_patterns=SIDE_FILES,
+            allow_patterns=patterns,
             ignore_patterns=OTHER_FOLDERS,
         )
         return Path(folder)

@@ -13,6 +13,7 @@ from .adapter import Adapter
 from .config import read_config
 from .folder import ADAPTER_CONFIG, Folder, weight_names
 from .names import HEAD, current_name
+from .pooling import Pooling, read_pooling
 from .safetensors_file import TensorFile
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -64,6 +65,12 @@ class Checkpoint:
         if self.places.get(name) == self.places.get(HEAD) or torch.equal(table.read(), head.read()):
             return table, table
         return table, head
+
+    def pooling(self) -> Pooling:
+        return read_pooling(self.folder)
+
+    def check_all_used(self) -> None:
+        """Called once the model is built. transformers passes over the tensors that a model has no place for."""
 
     def close(self) -> None:
         """Let go of the files' pages. A later read opens them again."""

@@ -1,6 +1,6 @@
 """Build the tokenizers library's Tokenizer from a model's files, with the settings that transformers adds to it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -21,6 +21,18 @@ BERT_SETTINGS = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+
+
+class TokenizerFiles(NamedTuple):
+    library: Any  # its Tokenizer
+    config: Config
+    model_configs: list[dict[str, Any]]  # they may give more ids for eos_token and the like
+
+
+def load_tokenizer_files(folder: Folder) -> TokenizerFiles:
+    config = read_tokenizer_config(folder)
+    model_configs = [read_json(folder / name) for name in ("generation_config.json", "config.json")]
+    return TokenizerFiles(load_library_tokenizer(folder, config), config, model_configs)
 
 
 def read_tokenizer_config(folder: Folder) -> Config:

@@ -7,8 +7,10 @@ import tiktoken
 import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from ..checkpoint.folder import Folder, read_json
-from .files import GPT2_END, GPT2_NAMED_TOKENS, load_library_tokenizer, named_tokens, read_tokenizer_config
+from ..checkpoint.gguf.model import GgufModel
+from ..checkpoint.locate import ModelFiles
+from .files import GPT2_END, GPT2_NAMED_TOKENS, load_tokenizer_files, named_tokens
+from .gguf_tokenizer import load_gguf_tokenizer
 from .markers import Markers
 from .spec import is_gpt2, read_token_bytes, renamed, strips_first_space
 
@@ -22,11 +24,10 @@ class Tokenizer:
     `templates` is the source of the model's chat templates, which tells those from ordinary words.
     """
 
-    def __init__(self, folder: Folder, templates: str = "") -> None:
-        self.config = read_tokenizer_config(folder)
+    def __init__(self, folder: ModelFiles, templates: str = "") -> None:
+        files = load_gguf_tokenizer(folder.metadata) if isinstance(folder, GgufModel) else load_tokenizer_files(folder)
+        library, self.config, self._model_configs = files
         self.named = named_tokens(self.config)  # the text of bos_token, eos_token and so on
-        self._model_configs = [read_json(folder / name) for name in ("generation_config.json", "config.json")]
-        library = load_library_tokenizer(folder, self.config)
         spec = json.loads(library.to_str())
 
         self.token_bytes = read_token_bytes(spec)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import llguidance
 
-from ...model.checkpoint.folder import Folder
+from ...model.checkpoint.locate import ModelFiles
 from ...model.tokenizer.tokenizer import Tokenizer
 from .grammar_constraint import GrammarConstraint
 from .grammar_vocabulary import Vocabulary
@@ -48,7 +48,7 @@ class CompiledGrammar:
 class GrammarCompiler:
     """Compiles grammars for one model's tokenizer, on side threads, and keeps the latest."""
 
-    def __init__(self, folder: Folder, vocab_size: int) -> None:
+    def __init__(self, folder: ModelFiles, vocab_size: int) -> None:
         vocabulary = Vocabulary(Tokenizer(folder), vocab_size)
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         self.tokenizer = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.end_tokens)

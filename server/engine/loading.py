@@ -9,7 +9,9 @@ from ...model.backends import choose_backend, create_backend
 from ...model.backends.resources import available_cores, bytes_of_weights, check_weights_fit, free_memory, has_gpu
 from ...model.batch import Backend
 from ...model.checkpoint.config import read_config
-from ...model.checkpoint.locate import Source
+from ...model.checkpoint.gguf.model import GgufModel
+from ...model.checkpoint.locate import ModelFiles, Source
+from ...model.checkpoint.opener import open_checkpoint
 from ...model.checkpoint.reader import Checkpoint, RandomCheckpoint
 from ...model.errors import StartupError
 from ...model.options import BackendOptions
@@ -26,7 +28,7 @@ def load_engines(load: Load) -> list[tuple[Engine, Loaded]]:
     sources = [*load.sources, load.draft] if load.draft else load.sources
     if any(source.downloads for source in sources):
         rehearse(sources, options)
-    checkpoints = [Checkpoint(source.complete()) for source in sources]
+    checkpoints = [open_checkpoint(source.complete()) for source in sources]
     programs = [build_program(checkpoint, options.max_context) for checkpoint in checkpoints]
     draft = load_draft(programs.pop(), programs, options) if load.draft else None
 
@@ -70,10 +72,16 @@ def weight_bytes(programs: list[Program], options: BackendOptions) -> int:
 def rehearse(sources: list[Source], options: BackendOptions) -> None:
     """Build each model from its config alone, to refuse what cannot be served before its weights are downloaded."""
     cpu = torch.device("cpu")
-    checkpoints = [RandomCheckpoint(read_config(source.folder), cpu, source.folder) for source in sources]
+    checkpoints = [stand_in_for(source.folder) for source in sources]
     programs = [build_program(checkpoint, options.max_context) for checkpoint in checkpoints]
     device = torch.device("cuda") if options.backend != "cpu" and has_gpu() else cpu
     check_weights_fit(weight_bytes(programs, options), free_memory(device, options), options)
+
+
+def stand_in_for(folder: ModelFiles) -> Checkpoint:
+    if isinstance(folder, GgufModel):  # it is here already, and building a model reads none of its matrices
+        return open_checkpoint(folder)
+    return RandomCheckpoint(read_config(folder), torch.device("cpu"), folder)
 
 
 def load_draft(program: Program, later: list[Program], options: BackendOptions) -> Backend:

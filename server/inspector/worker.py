@@ -5,14 +5,14 @@ import torch
 from ...model.architectures.build import trace_program
 from ...model.backends.reference.inspection import inspect
 from ...model.checkpoint.locate import find_model
-from ...model.checkpoint.reader import Checkpoint
+from ...model.checkpoint.opener import open_checkpoint
 from ..ipc.child_process import run_as_child
 from ..ipc.framing import Channel
 from ..ipc.messages import Inspect, Inspected
 
 
 def answer(question: Inspect) -> Inspected:
-    program = trace_program(Checkpoint(find_model(question.folder)), question.max_context)
+    program = trace_program(open_checkpoint(find_model(question.folder)), question.max_context)
     inspection = inspect(program, question.tokens, question.layer, question.head, question.quantize)
     # Unpickling the back end's own record would import torch into the HTTP process.
     return Inspected(attention=inspection.attention, lens=inspection.lens)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
 
-from ...model.checkpoint.folder import Folder, read_json
+from ...model.checkpoint.folder import read_json
+from ...model.checkpoint.gguf.model import GgufModel
+from ...model.checkpoint.locate import ModelFiles
 from ...model.errors import StartupError
 from ..engine.protocol import Bans
 
@@ -26,6 +29,9 @@ NOT_APPLIED: dict[str, Any] = {
     "num_return_sequences": 1,
     "max_time": None,
     "forced_eos_token_id": None,  # it replaces the last token of a reply that is cut off
+    # A GGUF file's order of samplers, and its window for the repetition penalty.
+    "general.sampling.sequence": None,
+    "general.sampling.penalty_last_n": None,
 }
 # These change the odds of each token, so the model would not be itself without them.
 REFUSED = {
@@ -67,11 +73,17 @@ class GenerationConfig(BaseModel):
     forced_bos_token_id: NonNegativeInt | None = None
 
     @staticmethod
-    def read(folder: Folder) -> GenerationConfig:
+    def read(folder: ModelFiles) -> GenerationConfig:
+        if isinstance(folder, GgufModel):
+            return GenerationConfig.checked(folder.generation_config(), folder.path)
         path = folder / "generation_config.json"
         if not path.exists():  # older models keep these keys in config.json
             path = folder / "config.json"
         settings = {key: value for key, value in read_json(path).items() if value is not None}
+        return GenerationConfig.checked(settings, path)
+
+    @staticmethod
+    def checked(settings: dict[str, Any], path: Path) -> GenerationConfig:
         try:
             config = GenerationConfig(**settings)
         except ValidationError as error:

@@ -1,9 +1,11 @@
-"""What a model's folder says about its text: the tokenizer, the template, and how to sample and stop."""
+"""What a model's files say about its text: the tokenizer, the template, and how to sample and stop."""
 
 from functools import cached_property
 from pathlib import Path
 
-from ...model.checkpoint.folder import Folder, read_json
+from ...model.checkpoint.folder import read_json
+from ...model.checkpoint.gguf.model import GgufModel
+from ...model.checkpoint.locate import ModelFiles
 from ...model.checkpoint.pooling import Pooling, read_pooling
 from ...model.errors import StartupError
 from ...model.tokenizer.tokenizer import Tokenizer
@@ -14,7 +16,7 @@ from .tool_prompts import GENERIC_MARKERS
 
 
 class TextProfile:
-    def __init__(self, folder: Folder, chat_template: Path | None = None) -> None:
+    def __init__(self, folder: ModelFiles, chat_template: Path | None = None) -> None:
         self.folder = folder
         sources = read_sources(folder, chat_template)
         has_encoder = model_type_of(folder) == "t5"
@@ -30,7 +32,7 @@ class TextProfile:
             self.pooling = Pooling()
             self.generation = GenerationConfig.read(folder)
         else:
-            self.pooling = read_pooling(folder)
+            self.pooling = folder.pooling() if isinstance(folder, GgufModel) else read_pooling(folder)
             self.generation = GenerationConfig.model_construct()
         self.defaults = self.generation.sampling_defaults(has_encoder)
 
@@ -40,7 +42,7 @@ class TextProfile:
         return self.tokenizer.encode("", add_special_tokens=True)
 
 
-def read_texts(folders: list[Folder], chat_template: Path | None) -> list[TextProfile]:
+def read_texts(folders: list[ModelFiles], chat_template: Path | None) -> list[TextProfile]:
     """A profile for each folder. `chat_template` is for the first model that generates."""
     first = next((index for index, folder in enumerate(folders) if generates(folder)), None)
     if chat_template and first is None:
@@ -52,10 +54,11 @@ def read_texts(folders: list[Folder], chat_template: Path | None) -> list[TextPr
     return profiles
 
 
-def generates(folder: Folder) -> bool:
+def generates(folder: ModelFiles) -> bool:
     """Whether the model writes text, where the others embed or rerank."""
     return model_type_of(folder) != "bert"
 
 
-def model_type_of(folder: Folder) -> str | None:
-    return read_json(folder / "config.json").get("model_type")
+def model_type_of(folder: ModelFiles) -> str | None:
+    config = folder.config if isinstance(folder, GgufModel) else read_json(folder / "config.json")
+    return config.get("model_type")

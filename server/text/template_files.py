@@ -3,14 +3,18 @@
 from pathlib import Path
 
 from ...model.checkpoint.folder import MORE_TEMPLATES, Folder, read_json, read_text
+from ...model.checkpoint.gguf.model import GgufModel
+from ...model.checkpoint.locate import ModelFiles
 from ...model.errors import StartupError
 from ...model.tokenizer.files import read_tokenizer_config
 
 
-def read_sources(folder: Folder, replacement: Path | None = None) -> dict[str, str]:
+def read_sources(folder: ModelFiles, replacement: Path | None = None) -> dict[str, str]:
     """The source of each template, by name: "default", and for some models others, such as "tool_use"."""
     if replacement:
         return {"default": read_replacement(replacement)}
+    if isinstance(folder, GgufModel):
+        return folder.templates()
     return read_jinja_files(folder) or read_from_configs(folder)
 
 

@@ -6,7 +6,7 @@ import pytest
 from redpoll.model.architectures.build import build_program
 from redpoll.model.backends import create_backend
 from redpoll.model.checkpoint.locate import find_model
-from redpoll.model.checkpoint.reader import Checkpoint
+from redpoll.model.checkpoint.opener import open_checkpoint
 from redpoll.model.options import BackendOptions
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.protocol import Request, Sampling
@@ -21,7 +21,7 @@ BACKENDS_SLOW_CUDA = ["reference", *TUNED_SLOW_CUDA]
 def load(model, backend="cpu", speculate=True, draft=None, **options):
     if backend == "cuda":  # a card would otherwise be filled, and a graph captured for every bucket
         options = {"gpu_memory_fraction": 0.2, "step_tokens": 128} | options
-    program = build_program(Checkpoint(find_model(str(model))), options.get("max_context"))
+    program = build_program(open_checkpoint(find_model(str(model))), options.get("max_context"))
     return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size, speculate, draft)
 
 

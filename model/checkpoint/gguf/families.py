@@ -1,0 +1,221 @@
+"""For each of GGUF's architectures: the config.json that its keys stand for, and how its tensors are stored.
+
+What a file does not record, such as the activation, is what llama.cpp assumes for that architecture.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...errors import StartupError
+from . import tensor_names
+from .rope import TRAINED_CONTEXT, TYPE, read_rope, read_theta
+from .settings import Config, Settings
+
+RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+LAYER_NORM_EPSILON = "attention.layer_norm_epsilon"
+# Gemma's 27B models scale their scores by the width over the heads. Only their depth tells them from the others.
+GEMMA2_27B_LAYERS = 46
+GEMMA3_27B_LAYERS = 62
+POOLING_MODES = (
+    "mean",
+    "mean",
+    "cls",
+)  # by `pooling_type`. Its 0 is none, for which sentence-transformers takes the mean
+
+
+class Family(NamedTuple):
+    read_config: Callable[[Settings], Config]
+    names: tensor_names.Names = tensor_names.DECODER
+    interleaves_heads: bool = False  # the converter moved each pair of RoPE's channels together, in queries and keys
+    adds_one_to_norms: bool = False
+    overflows_float16: bool = False
+
+
+def decoder(settings: Settings, model_type: str, may_be_partial: bool = False) -> Config:
+    return settings.shape() | {
+        "model_type": model_type,
+        "rope_parameters": read_rope(settings, may_be_partial),
+        "attention_bias": settings.has_tensor(("attn_q.bias", "attn_qkv.bias")),
+        "mlp_bias": settings.has_tensor("ffn_up.bias"),
+    }
+
+
+def rms_decoder(settings: Settings, model_type: str, may_be_partial: bool = False) -> Config:
+    return decoder(settings, model_type, may_be_partial) | {"rms_norm_eps": settings.keys.number(RMS_EPSILON)}
+
+
+def dense(settings: Settings, model_type: str, may_be_partial: bool = False) -> Config:
+    return rms_decoder(settings, model_type, may_be_partial) | {"intermediate_size": settings.inner_width()}
+
+
+def llama(settings: Settings) -> Config:
+    """Mistral and Mixtral are stored as Llama too."""
+    window = settings.window()
+    if not settings.has_tensor("ffn_gate_inp.weight"):
+        return dense(settings, "mistral" if window else "llama") | {"sliding_window": window}
+    sizes = {"intermediate_size": settings.size("feed_forward_length"), "sliding_window": window}
+    return rms_decoder(settings, "mixtral") | settings.experts() | sizes
+
+
+def granite(settings: Settings) -> Config:
+    keys = settings.keys
+    if not keys.flag("rope.scaling.finetuned", True):  # in this family it turns RoPE off
+        raise keys.unsupported("rope.scaling.finetuned")
+    return dense(settings, "granite") | {
+        "embedding_multiplier": keys.number("embedding_scale", 0) or 1.0,
+        "attention_multiplier": keys.number("attention.scale", 0) or settings.head_size() ** -0.5,
+        "residual_multiplier": keys.number("residual_scale", 0) or 1.0,
+        "logits_scaling": keys.number("logit_scale", 0) or 1.0,
+    }
+
+
+def qwen_moe(settings: Settings, model_type: str, renormalizes: bool) -> Config:
+    return (
+        rms_decoder(settings, model_type)
+        | settings.experts()
+        | {
+            "moe_intermediate_size": settings.inner_width("blk.0.ffn_down_exps.weight"),
+            "norm_topk_prob": settings.keys.flag("expert_weights_norm", renormalizes),
+        }
+    )
+
+
+def qwen2_moe(settings: Settings) -> Config:
+    return qwen_moe(settings, "qwen2_moe", renormalizes=False) | {
+        "shared_expert_intermediate_size": settings.inner_width("blk.0.ffn_down_shexp.weight"),
+        "qkv_bias": settings.has_tensor("attn_q.bias"),
+    }
+
+
+def gemma(settings: Settings, model_type: str, layers_of_27b: int, final_cap: float) -> Config:
+    config = dense(settings, model_type)
+    is_27b = config["num_hidden_layers"] == layers_of_27b
+    return config | {
+        "query_pre_attn_scalar": config["hidden_size"] / config["num_attention_heads"]
+        if is_27b
+        else config["head_dim"],
+        "final_logit_softcapping": settings.keys.number("final_logit_softcapping", final_cap) or None,
+    }
+
+
+def gemma2(settings: Settings) -> Config:
+    config = gemma(settings, "gemma2", GEMMA2_27B_LAYERS, final_cap=30)
+    config["attn_logit_softcapping"] = settings.keys.number("attn_logit_softcapping", 50) or None
+    return config | settings.sliding_layers(default_period=2, default_window=4096)
+
+
+def gemma3(settings: Settings) -> Config:
+    config = gemma(settings, "gemma3_text", GEMMA3_27B_LAYERS, final_cap=0)
+    sliding_theta = read_theta(settings, "rope.freq_base_swa")
+    return with_sliding_rope(config, sliding_theta) | settings.sliding_layers(default_period=6)
+
+
+def olmo2(settings: Settings) -> Config:
+    """OLMo 3 is stored as OLMo 2 with a window."""
+    config = dense(settings, "olmo3" if settings.window() else "olmo2") | settings.sliding_layers(default_period=4)
+    if not settings.window():
+        return config
+    sliding_theta = read_theta(settings, "rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
+    return with_sliding_rope(config, sliding_theta)
+
+
+def with_sliding_rope(config: Config, theta: float) -> Config:
+    """The file's scaling is only for the layers that see everything."""
+    by_kind = {"full_attention": config["rope_parameters"], "sliding_attention": {"rope_theta": theta}}
+    return config | {"rope_parameters": by_kind}
+
+
+def phi3(settings: Settings) -> Config:
+    config = dense(settings, "phi3", may_be_partial=True)
+    rope = config["rope_parameters"]
+    if rope["rope_type"] == "yarn":  # the family would take it for LongRoPE's old name
+        raise settings.keys.unsupported(TYPE)
+    return config | {"sliding_window": settings.window(), TRAINED_CONTEXT: rope.get(TRAINED_CONTEXT)}
+
+
+def command_r(settings: Settings) -> Config:
+    return decoder(settings, "cohere") | {
+        "intermediate_size": settings.inner_width(),
+        "layer_norm_eps": settings.keys.number(LAYER_NORM_EPSILON),
+        "logit_scale": settings.keys.number("logit_scale", 0) or 1.0,
+        "use_qk_norm": settings.has_tensor("attn_q_norm.weight"),
+    }
+
+
+def gpt_neox(settings: Settings) -> Config:
+    return decoder(settings, "gpt_neox", may_be_partial=True) | {
+        "intermediate_size": settings.inner_width(),
+        "layer_norm_eps": settings.keys.number(LAYER_NORM_EPSILON),
+        "use_parallel_residual": settings.keys.flag("use_parallel_residual", True),
+        "rotary_pct": 1.0,  # unless the RoPE's own parameters say otherwise
+    }
+
+
+def gpt2(settings: Settings) -> Config:
+    """StarCoder differs only in its one key-value head, which the file records."""
+    return settings.shape() | {
+        "model_type": "gpt2",
+        "n_inner": settings.inner_width(),
+        "layer_norm_epsilon": settings.keys.number(LAYER_NORM_EPSILON),
+    }
+
+
+def bert(settings: Settings) -> Config:
+    keys = settings.keys
+    if settings.has_tensor(("cls.weight", "cls.output.weight")):
+        raise StartupError(f"{keys.path} is a reranker, and GGUF's converter drops BERT's pooler: serve the original")
+    if keys.flag("attention.causal", False):
+        raise keys.unsupported("attention.causal")
+    pooling_type = keys.integer("pooling_type", 0, most=255)
+    if pooling_type >= len(POOLING_MODES):
+        raise keys.unsupported("pooling_type")
+    config = settings.shape()
+    if config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]:
+        raise keys.invalid("attention.head_count", f"a factor of {config['hidden_size']}")
+    return config | {
+        "model_type": "bert",
+        "intermediate_size": settings.inner_width(),
+        "layer_norm_eps": keys.number(LAYER_NORM_EPSILON),
+        "type_vocab_size": settings.tensor("token_types.weight").num_rows,
+        "pooling_mode": POOLING_MODES[pooling_type],
+    }
+
+
+def t5(settings: Settings) -> Config:
+    keys = settings.keys
+    is_gated = settings.has_tensor("ffn_gate.weight")
+    return settings.shape() | {
+        "model_type": "t5",
+        "d_ff": settings.inner_width("enc.blk.0.ffn_down.weight"),
+        "num_decoder_layers": settings.num_layers("decoder_block_count", settings.num_layers()),
+        "feed_forward_proj": "gated-gelu" if is_gated else "relu",
+        "layer_norm_epsilon": keys.number(RMS_EPSILON, keys.number(LAYER_NORM_EPSILON, 1e-6)),
+        "relative_attention_num_buckets": keys.integer("attention.relative_buckets_count", least=4, most=128),
+        "decoder_start_token_id": keys.integer("decoder_start_token_id", 0, most=settings.vocab_size - 1),
+        # The first T5 scales what goes into its tied head. Version 1.1, which is gated, has a head of its own.
+        "scale_decoder_outputs": not (is_gated and "output.weight" in settings.tensors),
+    }
+
+
+GEMMA = Family(gemma2, tensor_names.POST_NORMED_DECODER, adds_one_to_norms=True, overflows_float16=True)
+
+# By `general.architecture`.
+FAMILIES = {
+    "bert": Family(bert, tensor_names.BERT),
+    "command-r": Family(command_r),
+    "gemma2": GEMMA,
+    "gemma3": GEMMA._replace(read_config=gemma3),
+    "gpt2": Family(gpt2, tensor_names.GPT2),
+    "gptneox": Family(gpt_neox, tensor_names.NEOX),
+    "granite": Family(granite, interleaves_heads=True),
+    "llama": Family(llama, interleaves_heads=True),
+    "olmo2": Family(olmo2, tensor_names.POST_NORMED_DECODER),
+    "phi3": Family(phi3),
+    "qwen2": Family(lambda settings: dense(settings, "qwen2")),
+    "qwen2moe": Family(qwen2_moe),
+    "qwen3": Family(lambda settings: dense(settings, "qwen3")),
+    "qwen3moe": Family(lambda settings: qwen_moe(settings, "qwen3_moe", renormalizes=True)),
+    "smollm3": Family(lambda settings: dense(settings, "smollm3"), interleaves_heads=True),
+    "starcoder": Family(gpt2, tensor_names.GPT2),
+    "t5": Family(t5, tensor_names.T5, overflows_float16=True),
+}

@@ -1,0 +1,134 @@
+"""An architecture's keys in a file, as the parts of a config.json that several families share."""
+
+from typing import Any
+
+import numpy as np
+
+from ...errors import StartupError
+from .header import Header, StoredTensor
+from .metadata import shown
+
+Config = dict[str, Any]
+
+MAX_CONTEXT = 2**25
+# Keys that are not implemented, each with the values at which it does nothing.
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.sliding_window": (0,),
+    "attention.temperature_scale": (0,),
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_gating_func": (1,),  # softmax
+    "expert_weights_scale": (0, 1),
+    "pooling_type": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "tensor_data_layout": ("Meta AI original pth",),
+}
+# The tensors' shapes say the same, or another key decides whether they matter.
+REDUNDANT_KEYS = {
+    "vocab_size",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+}
+
+
+class Settings:
+    def __init__(self, header: Header, architecture: str) -> None:
+        self.keys = header.metadata.under(architecture)
+        self.tensors = header.tensors
+        self.vocab_size = self.tensor("token_embd.weight").num_rows
+        self.longest_side = max(max(tensor.shape) for tensor in self.tensors.values())
+
+    def tensor(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise StartupError(f"{self.keys.path} has no tensor {name}")
+        return self.tensors[name]
+
+    def has_tensor(self, suffix: str | tuple[str, ...]) -> bool:
+        """In any layer."""
+        return any(name.endswith(suffix) for name in self.tensors)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A width, or a count of heads or experts. Each is a factor of some tensor's side."""
+        return self.keys.integer(key, default, least=1, most=self.longest_side)
+
+    def num_layers(self, key: str = "block_count", default: int | None = None) -> int:
+        return self.keys.integer(key, default, least=1, most=len(self.tensors))
+
+    def context(self, key: str = "context_length", default: int | None = None) -> int:
+        return self.keys.integer(key, default, least=2, most=MAX_CONTEXT)
+
+    def head_size(self) -> int:
+        return self.size("attention.key_length", self.size("embedding_length") // self.size("attention.head_count"))
+
+    def shape(self) -> Config:
+        num_heads = self.size("attention.head_count")
+        num_kv_heads = self.size("attention.head_count_kv", num_heads)
+        if num_heads % num_kv_heads:
+            raise self.keys.invalid("attention.head_count_kv", f"a factor of {num_heads}")
+        head_size = self.head_size()
+        if self.size("attention.value_length", head_size) != head_size:
+            raise self.keys.unsupported("attention.value_length")
+        return {
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.size("embedding_length"),
+            "num_hidden_layers": self.num_layers(),
+            "num_attention_heads": num_heads,
+            "num_key_value_heads": num_kv_heads,
+            "head_dim": head_size,
+            "max_position_embeddings": self.context(),
+        }
+
+    def inner_width(self, down: str = "blk.0.ffn_down.weight") -> int:
+        """Of the feed-forward layer that ends in this tensor."""
+        return self.tensor(down).shape[-1]
+
+    def experts(self) -> Config:
+        num_experts = self.size("expert_count")
+        return {
+            "num_experts": num_experts,
+            "num_experts_per_tok": self.keys.integer("expert_used_count", least=1, most=num_experts),
+        }
+
+    def window(self, default: int = 0) -> int | None:
+        return self.keys.integer("attention.sliding_window", default, most=MAX_CONTEXT) or None
+
+    def sliding_layers(self, default_period: int, default_window: int = 0) -> Config:
+        """The pattern is a flag for each layer, or a period whose last layer sees everything. 0 means none does."""
+        key = "attention.sliding_window_pattern"
+        num_layers = self.num_layers()
+        if isinstance(self.keys.get(key, default_period), np.ndarray):
+            slides = self.keys.array(key, num_layers).tolist()
+        else:
+            period = self.keys.integer(key, default_period, most=MAX_CONTEXT)
+            slides = [not period or (layer + 1) % period != 0 for layer in range(num_layers)]
+        window = self.window(default_window)
+        layer_types = ["sliding_attention" if window and each else "full_attention" for each in slides]
+        return {"sliding_window": window, "layer_types": layer_types}
+
+    def floats(self, name: str, length: int) -> list[float]:
+        """A small tensor of positive numbers that stands for a setting."""
+        tensor = self.tensor(name)
+        if tensor.type.name == "F32" and tensor.shape == (length,):
+            values = tensor.read_rows(0, 1).view("<f4")[0]
+            if np.isfinite(values).all() and values.min() > 0:
+                return values.tolist()
+        raise StartupError(f"{self.keys.path} is damaged: tensor {shown(name)} is not {length} positive floats")
+
+    def refuse_the_rest(self) -> None:
+        """Any of the architecture's keys that has not been asked for would have changed the model."""
+        for key in self.keys.names():
+            if key in self.keys.asked or key in REDUNDANT_KEYS:
+                continue
+            value = self.keys.get(key)
+            if isinstance(value, np.ndarray) or value not in NEUTRAL_VALUES.get(key, ()):
+                raise self.keys.unsupported(key)
