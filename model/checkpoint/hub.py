@@ -14,6 +14,10 @@ from .gguf.choice import has_only_gguf
 from .pooling import module_paths
 
 log = logging.getLogger("redpoll.hub")
+# A repository of GGUF files has no side files, which the library would warn of.
+logging.getLogger("huggingface_hub._snapshot_download").addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 # Patterns for all the files that are read, but for the weights.
 SIDE_FILES = [
@@ -30,6 +34,7 @@ SIDE_FILES = [
 ]
 # A star matches slashes too, so those patterns would also fetch from the folders of a model's other variants.
 OTHER_FOLDERS = ["*/*.index.json", "*/*/*"]
+PEEK_SECONDS = 10
 NO_SUCH_MODEL_STATUSES = (401, 403, 404)  # the hub does not tell a private model from one that does not exist
 
 
@@ -53,6 +58,21 @@ class Snapshot:
             snapshot_download(self.repository, revision=commit, allow_patterns=patterns)
         except OSError as error:
             raise StartupError(f"{patterns[0]} of {self.repository} is not cached, and {reason_of(error)}") from None
+
+    def peek(self, name: str, size: int) -> bytes:
+        """The start of a file that is not in the cache yet, or nothing if that cannot be had."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        url = hf_hub_url(self.repository, name, revision=self.folder.name)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        try:
+            with get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=PEEK_SECONDS
+            ) as reply:
+                return next(reply.iter_bytes(size), b"") if reply.is_success else b""
+        except Exception:  # the download will fail too, and say why
+            return b""
 
 
 class NotOnHub(Exception):

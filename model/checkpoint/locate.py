@@ -9,7 +9,8 @@ from ..errors import StartupError
 from .config import read_config
 from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdaptedFolder, Folder, names_in, read_json, weight_names
 from .gguf.choice import choose_files, has_only_gguf
-from .gguf.header import is_gguf
+from .gguf.families import family_named
+from .gguf.header import is_gguf, leading_architecture
 from .gguf.model import GgufModel
 from .hub import NotOnHub, Snapshot, open_snapshot
 from .lora_config import read_lora_config
@@ -17,6 +18,7 @@ from .safetensors_file import TensorFile
 
 OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".onnx", ".h5", ".msgpack")  # formats that are not loaded
 NOT_WEIGHTS = "training_args.bin"  # transformers' Trainer leaves it beside a model
+PEEKED_BYTES = 256
 TAG = re.compile(r":([^:@]+)")  # before or after any @REVISION
 
 ModelFiles = Folder | GgufModel
@@ -52,9 +54,18 @@ def locate(name: str) -> Source:
     if not tag and not has_only_gguf(present):
         return Source(*locate_safetensors(name, folder, snapshot))
     files = choose_files(name, present, tag)
-    if snapshot:  # now, because the config and the tokenizer are inside
-        snapshot.download(files)
+    if snapshot:
+        download_gguf(snapshot, files)
     return Source(GgufModel.open(folder / files[0]), downloads=[])
+
+
+def download_gguf(snapshot: Snapshot, files: list[str]) -> None:
+    """It cannot wait, as the config and the tokenizer are inside. Only the architecture is checked first."""
+    first = files[0]
+    is_cached = (snapshot.folder / first).exists()
+    if not is_cached and (architecture := leading_architecture(snapshot.peek(first, PEEKED_BYTES))):
+        family_named(architecture, first)  # raises if it is not supported
+    snapshot.download(files)
 
 
 def split_tag(name: str) -> tuple[str, str | None]:
@@ -115,7 +126,8 @@ def open_folder(name: str, with_side_files: bool = True) -> tuple[Path, Snapshot
     if path.exists():
         raise StartupError(f"{name} is a file, but not a GGUF one: for safetensors, give the folder with config.json")
     repository, _, revision = name.partition("@")
-    if repository.endswith(".gguf"):
+    is_file_name = repository.endswith(".gguf")  # a few repositories are named so too
+    if is_file_name and repository.count("/") != 1:
         raise StartupError(f"there is no file {name}; one on the hub is named as ORG/REPO:TAG or ORG/REPO:FILE")
     can_only_be_a_path = repository.startswith((".", "/", "~")) or repository.count("/") > 1
     if can_only_be_a_path:
@@ -123,7 +135,7 @@ def open_folder(name: str, with_side_files: bool = True) -> tuple[Path, Snapshot
     try:
         snapshot = open_snapshot(repository, revision or None, with_side_files)
     except NotOnHub as reason:
-        raise not_found(f"{name} is not a folder, and {reason}", path) from None
+        raise not_found(f"{name} is not a {'file' if is_file_name else 'folder'}, and {reason}", path) from None
     return snapshot.folder, snapshot
 
 

@@ -44,13 +44,15 @@ def load_gguf_tokenizer(metadata: Metadata) -> TokenizerFiles:
 
 def byte_level(vocabulary: Vocabulary, architecture: str) -> Spec:
     keys = vocabulary.keys
+    ids = ids_by_text(vocabulary)
     name = keys.text("pre", "default")
-    splitting = SPLITTINGS.get(IMPLIED_BY_ARCHITECTURE.get(architecture, name) if name == "default" else name)
+    if name == "default":
+        name = "llama-bpe" if "<|start_header_id|>" in ids else IMPLIED_BY_ARCHITECTURE.get(architecture, name)
+    splitting = SPLITTINGS.get(name)
     if splitting is None:
         raise keys.unsupported("pre", f"; it must be one of {', '.join(SPLITTINGS)}")
     if keys.flag("add_space_prefix", False) and architecture != "llama":  # Llama's converter writes it for any kind
         raise keys.unsupported("add_space_prefix")
-    ids = ids_by_text(vocabulary)
     merges = keys.strings("merges")
     if not all(merge.replace(" ", "") in ids for merge in merges):  # the library can panic on such a one
         raise keys.invalid("merges", "a list of pairs that make tokens")

@@ -1,5 +1,6 @@
 """A GGUF file's tokens: their texts and kinds, and which have a role."""
 
+import re
 from enum import IntEnum
 
 from ..checkpoint.gguf.metadata import Metadata
@@ -15,6 +16,7 @@ class Kind(IntEnum):
 
 
 MAX_TOKEN_CHARACTERS = 2048  # finding a token's merges takes the square of its length
+BRACKETED = re.compile(r"<.+>|\[.+\]")
 NO_TOKEN = (-1, 2**32 - 1)
 # From the names in transformers to those in a file, whose misspelling this is. Older files have cls_token_id.
 ROLES = {
@@ -61,7 +63,7 @@ class Vocabulary:
         # Some files have these as ordinary tokens, which a user's text could then spell.
         special = {*self.roles.values(), *self.end_tokens}
         for token in special:
-            if len(self.texts[token]) > 1:  # a config may give an id of no meaning, such as 0 for "!"
+            if BRACKETED.search(self.texts[token]):  # a config may give an id of no meaning, such as 0 for "!"
                 self.kinds[token] = Kind.CONTROL
         while len(self.kinds) > max(special, default=0) + 1 and self.kinds[-1] == Kind.UNUSED:  # padding
             self.kinds.pop()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...errors import StartupError
 from . import tensor_names
+from .metadata import shown
 from .rope import TRAINED_CONTEXT, TYPE, read_rope, read_theta
 from .settings import Config, Settings
 
@@ -143,6 +144,7 @@ def command_r(settings: Settings) -> Config:
 
 
 def gpt_neox(settings: Settings) -> Config:
+    settings.check_heads_fill_width()
     return decoder(settings, "gpt_neox", may_be_partial=True) | {
         "intermediate_size": settings.inner_width(),
         "layer_norm_eps": settings.keys.number(LAYER_NORM_EPSILON),
@@ -153,6 +155,7 @@ def gpt_neox(settings: Settings) -> Config:
 
 def gpt2(settings: Settings) -> Config:
     """StarCoder differs only in its one key-value head, which the file records."""
+    settings.check_heads_fill_width()
     return settings.shape() | {
         "model_type": "gpt2",
         "n_inner": settings.inner_width(),
@@ -169,15 +172,14 @@ def bert(settings: Settings) -> Config:
     pooling_type = keys.integer("pooling_type", 0, most=255)
     if pooling_type >= len(POOLING_MODES):
         raise keys.unsupported("pooling_type")
-    config = settings.shape()
-    if config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]:
-        raise keys.invalid("attention.head_count", f"a factor of {config['hidden_size']}")
-    return config | {
+    settings.check_heads_fill_width()
+    return settings.shape() | {
         "model_type": "bert",
         "intermediate_size": settings.inner_width(),
         "layer_norm_eps": keys.number(LAYER_NORM_EPSILON),
         "type_vocab_size": settings.tensor("token_types.weight").num_rows,
         "pooling_mode": POOLING_MODES[pooling_type],
+        "normalizes": keys.flag("normalize_embeddings", True),  # only Ollama's files say, and llama.cpp's server does
     }
 
 
@@ -219,3 +221,12 @@ FAMILIES = {
     "starcoder": Family(gpt2, tensor_names.GPT2),
     "t5": Family(t5, tensor_names.T5, overflows_float16=True),
 }
+
+
+def family_named(architecture: str, file: str) -> Family:
+    if architecture not in FAMILIES:
+        supported = ", ".join(FAMILIES)
+        raise StartupError(
+            f"the architecture '{shown(architecture)}' of {file} is not supported; these are: {supported}"
+        )
+    return FAMILIES[architecture]

@@ -74,6 +74,17 @@ def is_gguf(path: Path) -> bool:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
 
 
+def leading_architecture(start: bytes) -> str | None:
+    """From a file's first bytes alone. Every known writer puts that key first, though the format does not say so."""
+    parser = Parser(Path(), start)
+    try:
+        parser.take(struct.calcsize("<IQQ"))  # the version and the counts
+        key, value = parser.string(), parser.value()
+    except StartupError:
+        return None
+    return value if key == "general.architecture" and isinstance(value, str) else None
+
+
 def read_header(path: Path) -> Header:
     if not is_gguf(path):
         raise StartupError(f"{path} is not a GGUF file" if path.exists() else f"{path} is missing")
@@ -82,7 +93,7 @@ def read_header(path: Path) -> Header:
 
 
 class Parser:
-    def __init__(self, path: Path, content: mmap.mmap) -> None:
+    def __init__(self, path: Path, content: mmap.mmap | bytes) -> None:
         self.path = path
         self.content = content
         self.position = len(MAGIC)

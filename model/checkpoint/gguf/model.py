@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import StartupError
 from ..pooling import Pooling
-from .families import FAMILIES
+from .families import family_named
 from .header import StoredTensor
-from .metadata import Metadata, shown
+from .metadata import Metadata
+from .ollama import in_standard_form
 from .settings import Config, Settings
 from .split import read_whole
 
@@ -39,17 +39,14 @@ class GgufModel:
 
     @staticmethod
     def open(path: Path) -> GgufModel:
-        header = read_whole(path)
+        header = in_standard_form(read_whole(path))
         metadata = header.metadata
         if metadata.text("general.type", "model") != "model":
             raise metadata.unsupported("general.type", ": serve a whole model")
         architecture = metadata.text("general.architecture")
-        if architecture not in FAMILIES:
-            raise StartupError(
-                f"the architecture '{shown(architecture)}' of {path} is not supported; these are: {', '.join(FAMILIES)}"
-            )
+        family = family_named(architecture, str(path))
         settings = Settings(header, architecture)
-        config = FAMILIES[architecture].read_config(settings)
+        config = family.read_config(settings)
         settings.refuse_the_rest()
         return GgufModel(path, architecture, config, metadata, header.tensors)
 
@@ -74,5 +71,4 @@ class GgufModel:
         return config
 
     def pooling(self) -> Pooling:
-        """A file does not say whether its vectors are normalized. llama.cpp's and Ollama's are."""
-        return Pooling(is_mean=self.config["pooling_mode"] == "mean", normalizes=True)
+        return Pooling(is_mean=self.config["pooling_mode"] == "mean", normalizes=self.config["normalizes"])

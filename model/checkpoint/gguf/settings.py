@@ -30,8 +30,12 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "rope.scaling.yarn_log_multiplier": (0,),
     "tensor_data_layout": ("Meta AI original pth",),
 }
-# The tensors' shapes say the same, or another key decides whether they matter.
+# The tensors say the same, or the family or another key decides whether they matter.
+REDUNDANT_PREFIXES = ("classifier.", "ssm.")  # converters write them even if there are no such layers
 REDUNDANT_KEYS = {
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
+    "max_position_embeddings",
     "vocab_size",
     "feed_forward_length",
     "expert_feed_forward_length",
@@ -69,6 +73,12 @@ class Settings:
 
     def head_size(self) -> int:
         return self.size("attention.key_length", self.size("embedding_length") // self.size("attention.head_count"))
+
+    def check_heads_fill_width(self) -> None:
+        """For a family whose heads have no size of their own."""
+        width = self.size("embedding_length")
+        if self.size("attention.head_count") * self.head_size() != width:
+            raise self.keys.invalid("attention.head_count", f"the number of heads that fill a width of {width}")
 
     def shape(self) -> Config:
         num_heads = self.size("attention.head_count")
@@ -127,7 +137,7 @@ class Settings:
     def refuse_the_rest(self) -> None:
         """Any of the architecture's keys that has not been asked for would have changed the model."""
         for key in self.keys.names():
-            if key in self.keys.asked or key in REDUNDANT_KEYS:
+            if key in self.keys.asked or key in REDUNDANT_KEYS or key.startswith(REDUNDANT_PREFIXES):
                 continue
             value = self.keys.get(key)
             if isinstance(value, np.ndarray) or value not in NEUTRAL_VALUES.get(key, ()):
