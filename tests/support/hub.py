@@ -37,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(tree).encode())
         if parts[4] not in files:
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if self.headers.get("Range", "").startswith("bytes=0-"):
+            return self.answer(206, files[parts[4]][: int(self.headers["Range"].removeprefix("bytes=0-")) + 1])
         if self.command == "GET":
             self.server.downloaded.append(f"{name}/{parts[4]}")
         self.answer(200, files[parts[4]], {"X-Repo-Commit": commit, "ETag": f'"{digest(files[parts[4]])}"'})

@@ -1,0 +1,258 @@
+"""Tiny models as GGUF files, laid out as llama.cpp's converter does. The gguf package names and writes everything."""
+
+import json
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from unittest import mock
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from support.families import byte_level
+from support.models import ENCODERS, TINY, VOCAB, tiny
+
+Type = gguf.GGMLQuantizationType
+Arch = gguf.MODEL_ARCH
+Kind = gguf.TokenType
+
+ARCHITECTURES = {
+    "bert": Arch.BERT,
+    "cohere": Arch.COMMAND_R,
+    "gemma2": Arch.GEMMA2,
+    "gemma3_text": Arch.GEMMA3,
+    "gpt2": Arch.GPT2,
+    "gpt_bigcode": Arch.STARCODER,
+    "gpt_neox": Arch.GPTNEOX,
+    "granite": Arch.GRANITE,
+    "llama": Arch.LLAMA,
+    "mistral": Arch.LLAMA,
+    "mixtral": Arch.LLAMA,
+    "olmo2": Arch.OLMO2,
+    "olmo3": Arch.OLMO2,
+    "phi3": Arch.PHI3,
+    "qwen2": Arch.QWEN2,
+    "qwen2_moe": Arch.QWEN2MOE,
+    "qwen3": Arch.QWEN3,
+    "qwen3_moe": Arch.QWEN3MOE,
+    "smollm3": Arch.SMOLLM3,
+    "t5": Arch.T5,
+}
+# From a config's attributes to a file's keys. A later one wins.
+KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "num_decoder_layers": "decoder_block_count",
+    "intermediate_size": "feed_forward_length",
+    "d_ff": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "layer_norm_eps": "attention.layer_norm_epsilon",
+    "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_local_experts": "expert_count",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "logit_scale": "logit_scale",
+    "use_parallel_residual": "use_parallel_residual",
+    "relative_attention_num_buckets": "attention.relative_buckets_count",
+    "decoder_start_token_id": "decoder_start_token_id",
+}
+# Where a tiny model has a setting that a file cannot record, it takes what llama.cpp assumes.
+ASSUMED = {
+    "cohere-qk-norm": {"tie_word_embeddings": True},
+    "gemma2": {"query_pre_attn_scalar": 20},
+    "gemma3": {"query_pre_attn_scalar": 20, "num_hidden_layers": 7, "layer_types": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen2-moe": {"use_sliding_window": False},
+    "qwen3-moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "smollm3": {
+        "num_hidden_layers": 4,
+        "no_rope_layer_interval": 4,
+        "use_sliding_window": False,
+        "sliding_window": None,
+    },
+    "t5": {"relative_attention_max_distance": 128},
+}
+
+
+@dataclass(frozen=True)
+class Contents:
+    keys: dict
+    tensors: dict  # arrays of floats, or pairs of raw rows and their type
+
+    def changed(self, keys=(), tensors=()):
+        """None removes a key or a tensor."""
+        merged = [self.keys | dict(keys), self.tensors | dict(tensors)]
+        return Contents(*({name: value for name, value in each.items() if value is not None} for each in merged))
+
+    def quantized(self, kind):
+        matrices = {name: values for name, values in self.tensors.items() if values.ndim > 1}
+        packed = {name: (gguf.quantize(values, kind), kind) for name, values in matrices.items()}
+        return replace(self, tensors=self.tensors | packed)
+
+    def dequantized(self):
+        packed = {name: pair for name, pair in self.tensors.items() if isinstance(pair, tuple)}
+        return replace(self, tensors=self.tensors | {name: gguf.dequantize(*pair) for name, pair in packed.items()})
+
+    def write(self, path, **options):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        writer = gguf.GGUFWriter(path, self.keys["general.architecture"], **options)
+        for key, value in self.keys.items():
+            if key != "general.architecture":
+                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY if isinstance(value, bytes) else kind)
+        for name, values in self.tensors.items():
+            rows, kind = values if isinstance(values, tuple) else (values, None)
+            writer.add_tensor(name, rows, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+
+@cache
+def original(name, **changes):
+    """The folder of the tiny model, with only settings that a file can record."""
+    table = ENCODERS if name in ENCODERS else TINY
+    model_type, settings, *rest = table[name]
+    changes = ASSUMED.get(name, {}) | changes
+    if not changes:
+        return tiny(name)
+    own_name = f"{name}-for-gguf-{abs(hash(str(changes)))}"
+    with mock.patch.dict(table, {own_name: (model_type, settings | changes, *rest)}):
+        return tiny(own_name)
+
+
+@cache
+def converted(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    architecture = ARCHITECTURES[config.model_type]
+    prefix = gguf.MODEL_ARCH_NAMES[architecture]
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope_keys, rope_tensors = rope_of(config, head_size)
+    keys = {f"{prefix}.{key}": value for key, value in (keys_of(config, head_size) | rope_keys).items()}
+    keys = {"general.architecture": prefix} | keys | vocabulary_keys(byte_level(), "gpt2", pre="gpt-2", size=VOCAB)
+    return Contents(keys, tensors_of(folder, config, architecture, head_size) | rope_tensors)
+
+
+def keys_of(config, head_size):
+    keys = {"context_length": 512, "feed_forward_length": 4 * config.hidden_size}
+    keys |= {key: getattr(config, name) for name, key in KEYS.items() if getattr(config, name, None) is not None}
+    keys |= {"attention.key_length": head_size, "attention.value_length": head_size}
+    if config.model_type == "olmo3":
+        keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config.layer_types]
+    if config.model_type == "t5":
+        keys["attention.layer_norm_rms_epsilon"] = config.layer_norm_epsilon
+    if config.model_type == "bert":
+        keys |= {"attention.causal": False, "pooling_type": int(gguf.PoolingType.MEAN)}
+    return keys
+
+
+def rope_of(config, head_size):
+    by_kind = getattr(config, "rope_parameters", None)
+    if not by_kind:
+        return {}, {}
+    rope = by_kind.get("full_attention", by_kind)
+    width = int(head_size * rope.get("partial_rotary_factor", 1))
+    keys, tensors = {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": width}, {}
+    if "sliding_attention" in by_kind:
+        keys["rope.freq_base_swa"] = float(by_kind["sliding_attention"]["rope_theta"])
+    kind, trained = rope["rope_type"], rope.get("original_max_position_embeddings")
+    if kind in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
+    if kind in ("yarn", "longrope"):
+        keys["rope.scaling.original_context_length"] = trained
+    if kind == "longrope":
+        keys["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(config.max_position_embeddings / trained, trained))
+        tensors = {f"rope_factors_{each}.weight": np.float32(rope[f"{each}_factor"]) for each in ("short", "long")}
+    if kind == "llama3":
+        scaled, _ = ROPE_INIT_FUNCTIONS[kind](config)
+        tensors["rope_freqs.weight"] = (rope["rope_theta"] ** -(torch.arange(0, width, 2) / width) / scaled).numpy()
+    return keys, tensors
+
+
+def tensors_of(folder, config, architecture, head_size):
+    stored = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    tensors = {}
+    for name, tensor in sorted(with_stacked_experts(stored).items()):
+        if name.startswith("pooler."):
+            continue
+        if architecture in (Arch.LLAMA, Arch.GRANITE, Arch.SMOLLM3) and re.search(r"\.[qk]_proj\.", name):
+            tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+        if architecture == Arch.GPTNEOX and "query_key_value" in name:
+            tensor = tensor.unflatten(0, (-1, 3, head_size)).transpose(0, 1).flatten(0, 2)
+        if architecture == Arch.GPT2 and ".c_" in name:
+            tensor = tensor.t()
+        if architecture in (Arch.GEMMA2, Arch.GEMMA3) and name.endswith("norm.weight"):
+            tensor = tensor + 1
+        tensors[names.get_name(name, (".weight", ".bias"))] = tensor.contiguous().numpy()
+    return tensors
+
+
+def with_stacked_experts(stored):
+    tensors = {name: tensor for name, tensor in stored.items() if ".experts." not in name}
+    count = len({name.split(".experts.")[1].split(".")[0] for name in stored.keys() - tensors.keys()})
+    for name in stored:
+        if ".experts.0." in name:
+            stack = torch.stack([stored[name.replace(".experts.0.", f".experts.{each}.")] for each in range(count)])
+            name = re.sub(r"model\.(.*)\.block_sparse_moe", r"\1.feed_forward", name)
+            tensors[name.replace(".experts.0.", ".experts.")] = stack
+    return tensors
+
+
+def vocabulary_keys(library, model, size=0, **more):
+    """For a tokenizers library's Tokenizer, padded to `size`. `more` has other keys under tokenizer.ggml."""
+    spec = json.loads(library.to_str())
+    texts = [library.id_to_token(token) for token in range(library.get_vocab_size())]
+    kinds = [Kind.BYTE if re.fullmatch("<0x..>", text) else Kind.NORMAL for text in texts]
+    for token in spec["added_tokens"]:
+        kinds[token["id"]] = Kind.CONTROL if token["special"] else Kind.USER_DEFINED
+    keys = {"model": model}
+    if model == "gpt2":
+        keys["merges"] = [" ".join(pair) for pair in spec["model"]["merges"]]
+        if not keys["merges"]:  # the package writes no empty array
+            keys["merges"] = ["q z"]
+            texts.append("qz")
+            kinds.append(Kind.NORMAL)
+    if model == "llama":
+        keys["scores"] = [-float(token) for token in range(len(texts))]
+    if model == "t5":
+        keys["scores"] = [score for _, score in spec["model"]["vocab"]]
+    if model == "bert":
+        marked = [text[2:] if text.startswith("##") else f"▁{text}" for text in texts]
+        texts = [text if kind == Kind.CONTROL else mark for text, mark, kind in zip(texts, marked, kinds, strict=True)]
+    padding = range(len(texts), size)
+    keys["tokens"] = texts + [f"[PAD{token}]" for token in padding]
+    keys["token_type"] = [int(kind) for kind in kinds + [Kind.UNUSED] * len(padding)]
+    if "</s>" in texts:
+        keys["eos_token_id"] = texts.index("</s>")
+    if "<s>" in texts:
+        keys["bos_token_id"] = texts.index("<s>")
+    return {f"tokenizer.ggml.{key}": value for key, value in (keys | more).items()}
+
+
+def tiny_gguf(name="llama2", **changes):
+    return converted(original(name, **changes))
+
+
+def with_vocabulary(contents, keys):
+    others = {key: value for key, value in contents.keys.items() if not key.startswith("tokenizer.ggml.")}
+    return replace(contents, keys=others | keys)
