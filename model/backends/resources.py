@@ -11,6 +11,7 @@ from ..errors import StartupError
 from ..options import BackendOptions
 from ..program import int8
 from ..program.program import Program
+from ..program.weight import Weight
 
 GIB = 2**30
 LARGEST_SHARE = 0.75  # of the memory that the weights leave, for one context: buffers and requests need some too
@@ -56,7 +57,15 @@ def free_memory(device: torch.device, options: BackendOptions) -> int:
 
 def bytes_of_weights(program: Program, options: BackendOptions, item_size: int) -> int:
     bytes_per_weight = int8.BYTES_PER_WEIGHT if options.quantize == "int8" else item_size
-    return int(bytes_per_weight * sum(weight.size for weight in program.weights))
+    is_on_cpu = options.backend == "cpu" or (options.backend == "auto" and not has_gpu())
+    keeps_codes = is_on_cpu and item_size < 4  # the other back ends dequantize as they load
+
+    def bytes_of(weight: Weight) -> float:
+        if weight.parts and keeps_codes:
+            return weight.depth * sum(part.width * part.format.bytes_per_weight for part in weight.parts)
+        return weight.size * bytes_per_weight
+
+    return int(sum(map(bytes_of, program.weights)))
 
 
 def check_weights_fit(weight_bytes: int, free_bytes: int, options: BackendOptions) -> None:

@@ -13,7 +13,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from ..arithmetic import ceil_div
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Format:
     has_offsets: bool = False
     has_offset_multipliers: bool = False
 
+    @property
+    def bytes_per_weight(self) -> float:
+        floats = (1 + self.has_offsets) * self.scale_dtype.itemsize / self.span
+        return self.bits / 8 + floats + (self.has_multipliers + self.has_offset_multipliers) / self.group
+
 
 class Quantized(NamedTuple):
     """Some rows of a matrix. The last group and span of each may be short. What the format lacks is None."""
@@ -39,22 +47,25 @@ class Quantized(NamedTuple):
     offsets: Tensor | None = None  # [row, span]
     offset_multipliers: Tensor | None = None  # int8 [row, group]
 
+    def group_scales(self) -> Tensor:
+        """[row, group]: each scale times its multiplier."""
+        return self._by_group(self.scales, self.multipliers)
+
     def dequantize(self) -> Tensor:
         """In float32."""
         form = self.format
         depth = self.codes.shape[1]
         levels = self.codes if form.table is None else torch.tensor(form.table)[self.codes.long()]
-
-        def for_each_weight(floats: Tensor, multipliers: Tensor | None) -> Tensor:
-            by_group = floats.float().repeat_interleave(form.span // form.group, dim=1)
-            if multipliers is not None:
-                by_group = by_group[:, : multipliers.shape[1]] * multipliers
-            return by_group.repeat_interleave(form.group, dim=1)[:, :depth]
-
-        weights = (levels.float() - form.zero) * for_each_weight(self.scales, self.multipliers)
+        groups = F.pad(levels.float() - form.zero, (0, -depth % form.group)).unflatten(1, (-1, form.group))
+        groups *= self.group_scales()[..., None]
         if self.offsets is not None:
-            weights += for_each_weight(self.offsets, self.offset_multipliers)
-        return weights
+            groups += self._by_group(self.offsets, self.offset_multipliers)[..., None]
+        return groups.flatten(1)[:, :depth]
+
+    def _by_group(self, floats: Tensor, multipliers: Tensor | None) -> Tensor:
+        num_groups = ceil_div(self.codes.shape[1], self.format.group)
+        repeated = floats.float().repeat_interleave(self.format.span // self.format.group, dim=1)[:, :num_groups]
+        return repeated if multipliers is None else repeated * multipliers
 
 
 class QuantizedPart(NamedTuple):

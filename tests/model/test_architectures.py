@@ -166,7 +166,8 @@ def test_the_kernels_for_avx2():
         "-m",
         "",
         __file__,
+        __file__.replace("test_architectures", "test_quantized_kernels"),
         "-k",
-        "cpu and (float32_matches or int8) or integer",
+        "cpu and (float32_matches or int8) or integer or quantized_kernels",
     ]
     assert subprocess.run(command, env=variables).returncode == 0

@@ -16,6 +16,7 @@ from ...program.program import Program
 from ..resources import available_cores, free_memory, plan_capacity
 from .cache import block_layout
 from .kernels import attention, sampling
+from .kernels.codes import FACTOR_FLOATS
 from .kernels.records import Step
 from .kernels.sampling import Edit
 from .kernels.step import FEW_ROWS, Workspace, work
@@ -53,13 +54,13 @@ class CpuBackend:
             free_bytes=free_memory(torch.device("cpu"), options),
             cache_share=0.25,
         )
-        self.capacity = replace(capacity, has_rough_steps=weight_dtype == torch.int16)
-
         weights = PackedWeights(program, weight_dtype)
+        self.has_low_bytes = weight_dtype == torch.int16
+        self.capacity = replace(capacity, has_rough_steps=self.has_low_bytes and not weights.coded)
         # For a step that does not read the low bytes: int8 has none, and a rough step takes their mean.
-        stand_in = MEAN_LOW_BYTE if self.capacity.has_rough_steps else 0
+        stand_in = MEAN_LOW_BYTE if self.has_low_bytes else 0
         self.stand_in_bytes = Pointer.to(np.full(2 * LANES, stand_in, np.int8))
-        self.low_bytes = Pointer.to(weights.planes[1]) if self.capacity.has_rough_steps else NULL
+        self.low_bytes = weights.start + weights.planes.shape[1] if self.has_low_bytes else NULL
 
         cache_dtype = torch.int32 if in_integers else torch.float32
         self.cache = allocate(capacity.num_blocks * block_stride, cache_dtype).view(capacity.num_blocks, -1)
@@ -93,7 +94,7 @@ class CpuBackend:
         )
         self.workspace = as_array([workspace])
         addresses = self.workspace.ctypes.data, self.step.ctypes.data
-        run = partial(work.compiled, *addresses, Pointer.to(weights.planes), Pointer.to(self.cache))
+        run = partial(work.compiled, *addresses, weights.start, Pointer.to(self.cache))
         return Team(num_threads, run, first_unmapped=self.cache.data_ptr())
 
     def launch(self, batch: Batch) -> Callable[[], Result]:
@@ -112,7 +113,7 @@ class CpuBackend:
 
     def _write_step(self, batch: Batch) -> None:
         decoder_start = self.lowering.num_encoder_entries
-        reads_low_bytes = self.capacity.has_rough_steps and not batch.is_rough
+        reads_low_bytes = self.has_low_bytes and not batch.is_rough
         self.step[0] = Step(
             first_op=0 if batch.encodes else decoder_start,
             end_op=decoder_start if batch.encodes else len(self.lowering.table),
@@ -158,7 +159,7 @@ def choose_weight_dtype(options: BackendOptions) -> torch.dtype:
 def plan_scratch(program: Program, context: int) -> tuple[int, int]:
     """Where a thread's own copy of a product's input starts, and how many floats the thread needs for any op."""
     deepest = round_up(max(weight.depth for weight in program.weights), GROUP)
-    private_input_at = max(deepest, TILE_ROWS * STRIP)  # past a normed row, or a tile's sums
+    private_input_at = max(deepest, TILE_ROWS * STRIP + FACTOR_FLOATS)  # past a normed row, or a tile's sums
     for_products = private_input_at + FEW_ROWS * deepest
     for_attention = [attention.scratch_size(context, spec.head_size) for spec in program.cache_layers]
     for_sampler = sampling.SCRATCH_ROWS * stride_of(program.output.width)

@@ -42,6 +42,7 @@ from .kernels.tiles import STRIP
 from .memory import allocate
 from .outliers import attention_factors
 from .packing import PackedWeights, in_panels
+from .simd.codes import SLICE, SLICE_FLOATS
 from .simd.pointers import NULL, Pointer
 from .simd.target import LANES, LINE, TILE_ROWS
 from .table import Table
@@ -159,7 +160,7 @@ class Lowering:
     def _lower_linear(self, op: Linear) -> None:
         selected = op.out.selected
         factors = self.weights.factors.get(op.weight)
-        operand = self._lower_operand(self._matrix(op.x), op.x.width, selected, op.norm, factors)
+        operand = self._lower_operand(self._matrix(op.x), op.weight, selected, op.norm, factors)
         product = self._product(op.weight, operand, self._matrix(op.out), op.activation, op.gated)
         product = replace(product, scale=op.scale, addend=self._matrix(op.addend))
         if op.bias is not None:
@@ -185,13 +186,14 @@ class Lowering:
     def _lower_operand(
         self,
         x: Matrix,
-        width: int,
+        weight: Weight,
         selected: bool,
         norm: Norm | None = None,
         factors: torch.Tensor | None = None,
         top_k: int | None = None,
     ) -> Operand:
-        """Add the op that prepares x for the next product or, given `top_k`, for all of a layer's experts."""
+        """Add the op that prepares x for a product with the weight or, given `top_k`, for all of a layer's experts."""
+        width = weight.depth
         copies = top_k or 1
         rows = copies * self.capacity.max_rows
         if not self.weights.in_integers:
@@ -202,6 +204,8 @@ class Lowering:
             return Operand(normed, normed.stride)
 
         has_low_bytes = len(self.weights.planes) == 2
+        for_codes = weight in self.weights.coded
+        group, group_floats = (SLICE, SLICE_FLOATS) if for_codes else (GROUP, GROUP_FLOATS)
         quantize = QuantizeOp(
             x=x,
             width=width,
@@ -209,11 +213,12 @@ class Lowering:
             factors=self.padded(factors),
             # A group of int8 weights may have twice the usual norm.
             target_norm=ACTIVATION_NORM if has_low_bytes else ACTIVATION_NORM // 2,
-            y=self._temporary("quantized", ceil_div(width, GROUP) * GROUP_FLOATS, rows).start,
-            group_stride=rows * GROUP_FLOATS,
+            for_codes=for_codes,
+            y=self._temporary("quantized", ceil_div(width, group) * group_floats, rows).start,
+            group_stride=rows * group_floats,
         )
         self.table.add(quantize, selected, copies=copies, may_be_private=top_k is None)
-        return Operand(Matrix(quantize.y, stride=GROUP_FLOATS), quantize.group_stride, may_be_private=top_k is None)
+        return Operand(Matrix(quantize.y, stride=group_floats), quantize.group_stride, may_be_private=top_k is None)
 
     def _lower_experts(self, op: Experts) -> None:
         selected = op.out.selected
@@ -230,11 +235,12 @@ class Lowering:
 
         self.table.add(RouteOp(self._matrix(op.scores), len(op.ups), op.renormalized, picks, expert_starts), selected)
         self.table.add(DispatchOp(self._matrix(op.x), dispatched, width, picks), selected, copies=op.top_k)
-        operand = self._lower_operand(dispatched, width, selected, factors=self.weights.factors.get(op), top_k=op.top_k)
+        factors = self.weights.factors.get(op)
+        operand = self._lower_operand(dispatched, op.ups[0], selected, factors=factors, top_k=op.top_k)
         for expert, up in enumerate(op.ups):
             product = self._product(up, operand, inner, op.activation, gated=True)
             self.table.add(product, selected, expert_start=expert_starts + expert)
-        operand = self._lower_operand(inner, inner_width, selected, top_k=op.top_k)
+        operand = self._lower_operand(inner, op.downs[0], selected, top_k=op.top_k)
         for expert, down in enumerate(op.downs):
             product = self._product(down, operand, outputs, Activation.NONE, gated=False)
             self.table.add(product, selected, expert_start=expert_starts + expert)

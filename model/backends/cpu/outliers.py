@@ -7,15 +7,18 @@ channel by a factor on one side of a product, and dividing it on the other, leav
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...program.ops import Attend, Linear, Norm, Normalize, Op, Store, Value
 from ...program.program import Program
 from ...program.rope import Rope
+from ...program.weight import Weight
 
 TOLERANCE = 4  # a channel within this factor of the usual size is left alone
 LARGEST_FACTOR = 2.0**24
 ROWS_AT_ONCE = 256  # so that the copies stay in the cache
+DEVIATIONS_IN_RANGE = 4.5  # from the least to the greatest of a few dozen normal values
 TINY = 1e-30
 
 
@@ -81,8 +84,24 @@ class ChannelSizes:
         before = self.producers[op.x.whole]
         norm = op.norm or (before.norm if isinstance(before, Normalize) and not op.x.slice_of else None)
         inputs = torch.ones(op.weight.depth) if norm is None else sizes_from(norm, torch.ones(1))
-        sizes = torch.cat([(rows * inputs).norm(dim=1) for rows in op.weight.read().split(ROWS_AT_ONCE)])
+        sizes = output_sizes(op.weight, inputs)
         return sizes if op.bias is None else sizes.hypot(op.bias)
+
+
+def output_sizes(weight: Weight, inputs: Tensor) -> Tensor:
+    if not weight.parts:
+        return torch.cat([(rows * inputs).norm(dim=1) for rows in weight.read().split(ROWS_AT_ONCE)])
+    # A group's scale says how large its weights are, with no need to dequantize them.
+    sizes = []
+    for part in weight.parts:
+        form = part.format
+        levels = form.table or (0, 2**form.bits - 1)
+        usual_level = (max(levels) - min(levels)) / DEVIATIONS_IN_RANGE
+        by_group = F.pad(inputs, (0, -len(inputs) % form.group)).view(-1, form.group).norm(dim=1)
+        for start in range(0, part.width, ROWS_AT_ONCE):
+            scales = part.read(start, min(start + ROWS_AT_ONCE, part.width)).group_scales()
+            sizes.append(usual_level * (scales * by_group).norm(dim=1))
+    return torch.cat(sizes)
 
 
 def head_factors(sizes: ChannelSizes, store: Store, attend: Attend) -> HeadFactors | None:

@@ -1,5 +1,8 @@
-"""Read a Program's weights into one block of memory, in the layout that kernels/linear.py and integers.py describe."""
+"""Read a Program's weights into one block of memory, in the layout that kernels/linear.py describes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -9,11 +12,14 @@ from ...program.ops import Experts, Linear
 from ...program.program import Program
 from ...program.weight import Weight
 from ..progress import with_progress
+from .coding import CodedWeight, can_be_coded
+from .kernels.codes import CodedPanels
 from .kernels.integers import LOW_STEPS, STORED_GROUP
 from .kernels.linear import PackedWeight
 from .kernels.tiles import STRIP
 from .memory import allocate
 from .outliers import column_factors
+from .simd.pointers import Pointer
 from .simd.target import LANES
 
 WEIGHT_NORM = 507  # of a group, in steps of the high byte; it leaves room for a rough step's error
@@ -23,7 +29,7 @@ SAMPLED_EXPERTS = 4  # a layer's experts share their input, and so its factors, 
 
 class PackedWeights:
     def __init__(self, program: Program, dtype: torch.dtype) -> None:
-        """`dtype` is float32, int16 or int8."""
+        """`dtype` is float32, int16 or int8. Unless it is float32, quantized weights keep their own codes."""
         self.in_integers = dtype != torch.float32
         mixtures = [op for op in program.ops if isinstance(op, Experts)]
         self.mixture_of = {up: op for op in mixtures for up in op.ups}
@@ -32,19 +38,41 @@ class PackedWeights:
         # What to multiply a product's input by, to make up for its weight's columns. See outliers.py.
         self.factors: dict[Weight | Experts, torch.Tensor | None] = {}
 
+        coded = weights_to_code(program, gated) if self.in_integers else set()
         self.places: dict[Weight, PackedWeight] = {}
         plane_size = 0
         for weight in program.weights:
-            depth = ceil_div(weight.depth, GROUP) * STORED_GROUP if self.in_integers else weight.depth
-            self.places[weight] = PackedWeight(plane_size, depth, num_strips=ceil_div(weight.width, STRIP))
-            plane_size += size_of(self.places[weight])
-        num_planes = dtype.itemsize if self.in_integers else 1
-        element = torch.int8 if self.in_integers else dtype
-        self.planes = allocate(num_planes * plane_size, element).view(num_planes, plane_size)
+            if weight not in coded:
+                depth = ceil_div(weight.depth, GROUP) * STORED_GROUP if self.in_integers else weight.depth
+                self.places[weight] = PackedWeight(plane_size, depth, ceil_div(weight.width, STRIP), CodedPanels())
+                plane_size += size_of(self.places[weight])
+        in_planes = list(self.places)
 
+        num_planes = dtype.itemsize if self.in_integers else 1
+        size = num_planes * plane_size
+        self.coded: dict[Weight, CodedWeight] = {}  # they follow the planes
+        for weight in program.weights:
+            if weight in coded:
+                self.coded[weight] = own = CodedWeight(weight, weight in gated, start=size)
+                self.places[weight] = PackedWeight(size, weight.depth, ceil_div(weight.width, STRIP), own.panels)
+                size = int(own.starts[-1])
+
+        memory = allocate(size, torch.int8 if self.in_integers else dtype)
+        self.start = Pointer.to(memory.view(torch.uint8) if coded else memory)
+        self.planes = memory[: num_planes * plane_size].view(num_planes, plane_size)
+        self._pack_planes(in_planes, gated)
+        self._pack_codes(memory.numpy().view(np.uint8))
+
+    def _pack_codes(self, memory: np.ndarray) -> None:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            writes = {weight: pool.submit(coded.write, memory) for weight, coded in self.coded.items()}
+            for weight in with_progress(writes):
+                writes[weight].result()
+
+    def _pack_planes(self, weights: list[Weight], gated: set[Weight]) -> None:
         # Each expert's down comes before its up, which takes over its factors.
         downs = set(self.down_of.values())
-        for weight in with_progress(sorted(self.places, key=lambda weight: weight not in downs)):
+        for weight in with_progress(sorted(weights, key=lambda weight: weight not in downs)):
             place = self.places[weight]
             out = self.planes[:, place.offset : place.offset + size_of(place)]
             if self.in_integers:
@@ -71,6 +99,15 @@ class PackedWeights:
             for_gate_and_up = torch.cat([torch.ones_like(down_factors), down_factors])
             tensor = tensor * for_gate_and_up[:, None]
         return tensor
+
+
+def weights_to_code(program: Program, gated: set[Weight]) -> set[Weight]:
+    """Those that are kept as their file has them. A layer's experts share their input, and so must be all or none."""
+    coded = {weight for weight in program.weights if can_be_coded(weight, weight in gated)}
+    for op in program.ops:
+        if isinstance(op, Experts) and not coded.issuperset(op.ups + op.downs):
+            coded.difference_update(op.ups + op.downs)
+    return coded
 
 
 def size_of(place: PackedWeight) -> int:

@@ -15,11 +15,13 @@ import numpy as np
 from ....program.int8 import GROUP
 from ..jit import inlined, kernel
 from ..simd import tiles
+from ..simd.codes import SLICE, SLICE_FLOATS
 from ..simd.pointers import Bytes, Floats, as_halves, as_shorts, prefetch
 from ..simd.records import Record
 from ..simd.target import LANES
 from ..simd.tiles import accumulate_pairs, add_scaled, join_bytes, load_tile, store_tile, zeros
 from ..simd.vectors import fma, load, splat, store, total
+from .codes import quantize_slice
 from .functions import first_lanes, multiply_channels, normalize
 from .records import Matrix, NormVectors, Step, row_of
 from .tiles import STRIP, RowCount, for_any_rows
@@ -41,6 +43,7 @@ class QuantizeOp(Record):
     norm: NormVectors
     factors: Floats  # that even out the channels, or null; see outliers.py
     target_norm: int  # of each group
+    for_codes: bool  # whether the product takes the int8s of codes.py instead
     y: Floats
     group_stride: int  # of y
 
@@ -51,6 +54,10 @@ def quantize_row(op: QuantizeOp, row: int, y: Floats, group_stride: int, scratch
     x = normalize(row_of(op.x, row), scratch, op.width, op.norm, 0)
     if op.factors:
         x = multiply_channels(x, op.factors, scratch, op.width)
+    if op.for_codes:
+        for start in range(0, op.width, SLICE):
+            quantize_slice(x + start, y + (start // SLICE * group_stride + row * SLICE_FLOATS), op.width - start)
+        return
     for start in range(0, op.width, GROUP):
         group = y + (start // GROUP * group_stride + row * GROUP_FLOATS)
         count = op.width - start

@@ -5,11 +5,11 @@ it multiplies, so a task, which is one strip for one block of rows, finishes its
 """
 
 from ..jit import ceil_div, inlined, kernel
-from ..simd.pointers import Floats, Ints, Pointer, by_precision, prefetch, prefetch_to_write
+from ..simd.pointers import Floats, Ints, Pointer, by_precision, only_with_codes, prefetch, prefetch_to_write
 from ..simd.records import Record
 from ..simd.target import LANES, LINE, TILE_ROWS
 from ..simd.vectors import load, store
-from . import integers, tiles
+from . import codes, integers, tiles
 from .functions import activate, multiply_channels
 from .records import Matrix, Step, block_table_of, row_of, slot_of
 from .tiles import STRIP
@@ -17,8 +17,9 @@ from .tiles import STRIP
 
 class PackedWeight(Record):
     offset: int  # among all the packed weights
-    depth: int  # as stored
+    depth: int  # as stored, unless it is coded
     num_strips: int
+    coded: codes.CodedPanels
 
 
 class LinearOp(Record):
@@ -52,6 +53,7 @@ def multiply_floats(
 
 
 multiply = by_precision(multiply_floats, integers.multiply)
+multiply_codes = only_with_codes(codes.multiply)
 
 
 @inlined
@@ -61,6 +63,8 @@ def count_tasks(op: LinearOp, rows: int) -> int:
 
 @inlined
 def strip_offset(op: LinearOp, task: int) -> int:
+    if op.weight.coded.starts:
+        return op.weight.coded.starts[task % op.weight.num_strips * 2]
     return op.weight.offset + task % op.weight.num_strips * STRIP * op.weight.depth
 
 
@@ -96,6 +100,22 @@ def linear(
         inputs = x + row * op.x.stride
         prefetch_outputs(op, row, height, strip)
         for side in range(2):
+            if op.weight.coded.starts:
+                multiply_codes(
+                    weights,
+                    op.weight.coded,
+                    2 * strip + side,
+                    depth,
+                    height,
+                    inputs,
+                    tile_stride,
+                    sums + side * LANES,
+                    next_strip,
+                    2 * (tile - first_tile) + side,
+                    2 * (end_tile - first_tile),
+                    sums + TILE_ROWS * STRIP,
+                )
+                continue
             # Two planes are prefetched by turns, because one stream is read faster than two.
             turn = tile - first_tile if num_planes == 2 else 2 * (tile - first_tile) + side
             plane = side if num_planes == 2 else 0
@@ -150,18 +170,22 @@ def read_float_column(weights: Floats, panel: int, lane: int, count: int, y: Flo
 
 
 read_column = by_precision(read_float_column, integers.read_column)
+read_coded_column = only_with_codes(codes.read_column)
 
 
 @kernel
-def embed(op: EmbedOp, step: Step, weights: Pointer, row: int) -> None:
+def embed(op: EmbedOp, step: Step, weights: Pointer, row: int, scratch: Floats) -> None:
     """Look up a row's token, which is a column of the packed weights, and note it in the cache."""
     token = step.tokens[row]
     position = step.positions[row]
     op.history[slot_of(block_table_of(step, row), position)] = token
 
     y = row_of(op.y, row)
-    panel, lane = divmod(token, LANES)
-    read_column(weights, op.table.offset + panel * LANES * op.table.depth, lane, op.width, y, step)
+    if op.table.coded.starts:
+        read_coded_column(weights, op.table.coded, token, op.width, y, scratch)
+    else:
+        panel, lane = divmod(token, LANES)
+        read_column(weights, op.table.offset + panel * LANES * op.table.depth, lane, op.width, y, step)
     if op.factors:
         multiply_channels(y, op.factors, y, op.width)
     if op.positions.start:

@@ -6,7 +6,6 @@ from ..jit import EntryPoint, inlined, merged
 from ..simd.pointers import NULL, Floats, Ints, Longs, Pointer
 from ..simd.records import Record, reader_of
 from . import attention, experts, integers, linear, rows, sampling, store, threads
-from .integers import GROUP_FLOATS
 from .records import Step
 
 FEW_ROWS = 8  # each thread quantizes this many for itself sooner than it could wait for the others
@@ -200,7 +199,7 @@ def run_product(
     tile_stride = op.tile_stride
     if is_private(entry, num_rows):
         x = scratch + workspace.private_input_at
-        tile_stride = FEW_ROWS * GROUP_FLOATS
+        tile_stride = FEW_ROWS * op.x.stride
         if is_threads_first:
             skipped = read_quantize(read_entry(workspace.entries, index - 1).arguments, 0)
             for row in range(num_rows):
@@ -223,7 +222,7 @@ def run_task(
     elif kind == Kind.AttendOp.value:
         attention.attend(read_attend(arguments, 0), step, cache, task, scratch)
     elif kind == Kind.EmbedOp.value:
-        linear.embed(read_embed(arguments, 0), step, weights, task)
+        linear.embed(read_embed(arguments, 0), step, weights, task, scratch)
     elif kind == Kind.ElementwiseOp.value:
         rows.elementwise(read_elementwise(arguments, 0), task)
     elif kind == Kind.NormalizeOp.value:

@@ -4,6 +4,7 @@ A panel is [depth][LANES]. Each output is one chain of multiply-adds in order of
 the tile's shape, so a row's bits do not depend on the rows beside it.
 """
 
+from functools import partial
 from typing import Any
 
 from ..jit import inlined, kernel
@@ -16,8 +17,8 @@ STRIP = 2 * LANES  # weights are packed two panels at a time
 RowCount = tuple[bool, ...]  # only its length counts, which is known when a kernel is compiled
 
 
-def for_any_rows(body: Any) -> Any:
-    """Compile `body(panel, rows: RowCount, ...)` for each count up to TILE_ROWS. The result takes `rows` as an int."""
+def for_rows_up_to(most_rows: int, body: Any) -> Any:
+    """Compile `body(panel, rows: RowCount, ...)` for each count of rows. The result takes `rows` as an int."""
 
     def covering(least: int, most: int) -> Any:
         if least == most:
@@ -36,7 +37,10 @@ def for_any_rows(body: Any) -> Any:
 
         return bisect
 
-    return covering(1, TILE_ROWS)
+    return covering(1, most_rows)
+
+
+for_any_rows = partial(for_rows_up_to, TILE_ROWS)
 
 
 @for_any_rows

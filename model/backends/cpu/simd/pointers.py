@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
+import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -16,6 +17,8 @@ from numba.extending import NativeValue, intrinsic, models, overload, register_m
 from .codegen import F32, I8, I16, I32, I64, Definition, call, define, define_operator
 
 ELEMENTS = {"float32": F32, "float16": ir.HalfType(), "int8": I8, "int16": I16, "int32": I32, "int64": I64}
+WITH_CODES = "uint8"  # what the packed weights are said to be if some of them are codes; they are read as int8
+ELEMENTS[WITH_CODES] = I8
 
 
 class Pointer:
@@ -97,6 +100,7 @@ def _cast_to(element: str) -> Any:
 
 as_floats = _cast_to("float32")
 as_halves = _cast_to("float16")
+as_bytes = _cast_to("int8")
 as_shorts = _cast_to("int16")
 as_ints = _cast_to("int32")
 as_longs = _cast_to("int64")
@@ -151,12 +155,21 @@ prefetch_to_write = _prefetcher(to_write=True, cache_level=1)
 
 def by_precision(in_floats: Any, in_integers: Any) -> Any:
     """Join two kernels that take the same arguments. What the first points to decides which one is compiled."""
+    return _by_pointer(lambda pointer: in_floats if pointer.is_float else in_integers)
 
+
+def only_with_codes(kernel: Any) -> Any:
+    """It is compiled only if its first argument points to WITH_CODES, which spares other models the wait."""
+    nothing = numba.njit(lambda *arguments: None)
+    return _by_pointer(lambda pointer: kernel if pointer.element == WITH_CODES else nothing)
+
+
+def _by_pointer(kernel_for: Callable[[PointerType], Any]) -> Any:
     def function(pointer: Pointer, *arguments: Any) -> None:
         raise NotImplementedError
 
     def choose(pointer, *arguments):  # type: ignore[no-untyped-def]  # numba wants the lambda's very signature
-        chosen = in_floats if pointer.is_float else in_integers
+        chosen = kernel_for(pointer)
         return lambda pointer, *arguments: chosen(pointer, *arguments)
 
     overload(function, jit_options={"_nrt": False, "forceinline": True})(choose)

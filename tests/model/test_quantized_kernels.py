@@ -1,0 +1,154 @@
+"""The CPU's products with quantized weights, against the same weights dequantized."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from redpoll.model.arithmetic import ceil_div
+from redpoll.model.backends import create_backend
+from redpoll.model.backends.resources import bytes_of_weights
+from redpoll.model.batch import lone_batch
+from redpoll.model.options import BackendOptions
+from redpoll.model.program.builder import ProgramBuilder
+from redpoll.model.program.ops import Activation
+from redpoll.model.program.optimize import optimize
+from redpoll.model.program.quantized import Format, Quantized, QuantizedPart
+from redpoll.model.program.weight import Weight
+from support.quantized import FORMATS, random_quantized
+
+ROWS = 61
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def plain(tensor):
+    return Weight(*tensor.shape, tensor.dtype, lambda: tensor)
+
+
+def exact_table(integers):
+    """The int8s times a power of two for each row. Any other table would be rounded as it is packed."""
+    scales = 2.0 ** -torch.randint(5, 9, (ROWS, 1)).expand(-1, ceil_div(integers.shape[1], 32))
+    form = FORMATS["8 bits"]
+    codes = (integers + 128).to(torch.uint8)
+    part = QuantizedPart(form, ROWS, lambda start, end: Quantized(form, codes[start:end], scales[start:end].half()))
+    return Weight.quantized(part, integers.shape[1], torch.float16)
+
+
+def exact_rows(depth):
+    """Every 32 have a 127, so that the kernels' own rounding leaves them as they are."""
+    integers = torch.randint(-127, 128, (ROWS, depth))
+    integers[:, ::32] = 127
+    return exact_table(integers)
+
+
+class Compiled:
+    """A function of Rows, whose input for token n is row n of a table."""
+
+    def __init__(self, table, write, **options):
+        builder = ProgramBuilder()
+        self.program = optimize(builder.finish(write(builder.embed(table)).select(), max_positions=64, task="embed"))
+        self.backend = create_backend(self.program, BackendOptions("cpu", cache_tokens=64, **options))
+
+    def __call__(self, tokens=range(ROWS)):
+        batch = lone_batch(list(tokens), 0, len(tokens), first_sampled=0, block_size=self.backend.capacity.block_size)
+        batch.encodes = True
+        return torch.tensor(self.backend.launch(batch)().vectors)
+
+    @property
+    def coded(self):
+        return self.backend.lowering.weights.coded
+
+
+def assert_close(found, expected, tolerance):
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("width", "depth"), [(101, 576), (32, 256), (64, 40)])
+def test_a_product_uses_the_stored_values_exactly(name, width, depth):
+    x, weight = exact_rows(depth), random_quantized(FORMATS[name], width, depth)
+    product = Compiled(x, lambda rows: rows.linear(weight))
+    assert weight in product.coded
+    assert_close(product(), x.read() @ weight.read().T, 1e-5)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_largest_sums_do_not_overflow(name):
+    x = exact_table(127 * torch.randn(ROWS, 1).sign().expand(-1, 256))
+    weight = random_quantized(FORMATS[name], 64, 256, largest=True)
+    assert_close(Compiled(x, lambda rows: rows.linear(weight))(), x.read() @ weight.read().T, 1e-5)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_table_is_looked_up_exactly(name):
+    table = random_quantized(FORMATS[name], ROWS, 600)
+    assert_close(Compiled(table, lambda rows: rows)(), table.read(), 1e-6)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_row_has_the_same_bits_among_any_others(name):
+    table, weight = plain(torch.randn(ROWS, 320)), random_quantized(FORMATS[name], 200, 320)
+    alone = Compiled(table, lambda rows: rows.linear(weight), threads=1)([0])
+    product = Compiled(table, lambda rows: rows.linear(weight), threads=2)
+    for count in [*range(1, 15), ROWS]:
+        assert torch.equal(product(range(count))[:1], alone)
+        assert torch.equal(product(range(count)[::-1])[-1:], alone)
+
+
+@pytest.mark.parametrize(("widths", "is_coded"), [((64, 32, 96), True), ((70, 26, 96), False)])
+def test_a_gated_product_may_mix_formats(widths, is_coded):
+    def write(rows):
+        gate, up = rows.linear(weight, bias).split(96, 96)
+        return gate.activate(Activation.SILU) * up
+
+    forms = [FORMATS[name] for name in ("4 bits, two levels", "8 bits", "6 bits")]
+    weight = Weight.stack(*map(random_quantized, forms, widths, [512] * 3))
+    x, bias = exact_rows(512), torch.randn(192)
+    gate, up = (x.read() @ weight.read().T + bias).chunk(2, dim=1)
+    product = Compiled(x, write)
+    assert (weight in product.coded) == is_coded
+    assert_close(product(), F.silu(gate) * up, 1e-3)
+
+
+def test_experts_may_be_quantized_behind_a_router_that_is_not():
+    def write(rows):
+        return rows.experts(rows.linear(router), ups, downs, top_k=2, renormalized=True, activation=Activation.SILU)
+
+    x, router = exact_rows(128), plain(torch.randn(4, 128) / 10)
+    ups = [random_quantized(FORMATS["4 bits"], 128, 128) for _ in range(4)]
+    downs = [random_quantized(FORMATS["6 bits"], 128, 64) for _ in range(4)]
+    mixture = Compiled(x, write)
+    assert mixture.coded.keys() == {x, *ups, *downs}
+    assert_close(mixture(), Compiled(x, write, dtype="float32")(), 0.01)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_row_alone(value):
+    weight, factors = random_quantized(FORMATS["4 bits"], 64, 64), torch.ones(64, 64)
+    factors[3, 40] = value
+
+    def write(rows):
+        return rows.builder.embed(plain(torch.ones(ROWS, 64)), plain(factors)).linear(weight)
+
+    is_finite = Compiled(plain(torch.ones(ROWS, 64)), write)().isfinite()
+    assert not is_finite[3].any()
+    assert is_finite.sum() == 64 * (ROWS - 1)
+
+
+def test_a_format_with_no_kernel_is_dequantized():
+    x, weight = exact_rows(64), random_quantized(Format(8, 16, 16, zero=128), 64, 64)
+    product = Compiled(x, lambda rows: rows.linear(weight))
+    assert weight not in product.coded
+    assert_close(product(), x.read() @ weight.read().T, 1e-3)
+
+
+@pytest.mark.parametrize(("name", "bits"), [("4 bits", 4.5), ("4 bits, two levels", 4.625), ("6 bits", 6.5625)])
+def test_weights_take_the_memory_that_was_planned(name, bits):
+    table = random_quantized(FORMATS[name], 128, 1024)
+    lookup = Compiled(table, lambda rows: rows)
+    [size] = np.diff(lookup.coded[table].starts[[0, -1]])
+    assert size == bytes_of_weights(lookup.program, BackendOptions("cpu"), item_size=2) == table.size * bits / 8
