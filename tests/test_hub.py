@@ -83,7 +83,7 @@ def renamed(files, old, new):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda files: configured(files, quantization_config={"quant_method": "awq"}), ["awq", "original weights"]),
+        (lambda files: configured(files, quantization_config={"quant_method": "hqq"}), ["hqq", "original weights"]),
         (lambda files: renamed(files, "tokenizer.json", "tokenizer.model"), ["tokenizer.model", "save_pretrained"]),
         (lambda files: renamed(files, "safetensors", "pytorch_model.bin"), ["pytorch_model.bin", "only safetensors"]),
         (lambda files: configured(files, intermediate_size=10**11), ["not enough memory", "--quantize int8"]),
@@ -93,7 +93,7 @@ def renamed(files, old, new):
             ["BertForTokenClassification is not supported"],
         ),
     ],
-    ids=["awq", "sentencepiece", "pickle", "too large", "rope", "token classifier"],
+    ids=["hqq", "sentencepiece", "pickle", "too large", "rope", "token classifier"],
 )
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, files, change, words):
     hub.repositories["org/model"] = {"main": change(files)}

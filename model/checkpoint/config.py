@@ -6,6 +6,7 @@ from ..architectures import model_type_of
 from ..errors import StartupError
 from .folder import Folder, read_json
 from .pooling import module_paths, read_pooling
+from .quantized.settings import read_quantization
 
 # The ends of the class names of heads that are not served.
 OTHER_HEADS = (
@@ -30,12 +31,7 @@ def read_config(folder: Folder) -> dict[str, Any]:
 
 
 def check_settings(config: dict[str, Any], model_type: str) -> None:
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise StartupError(
-            f"this checkpoint is quantized ({method or 'see quantization_config'}), which is not supported:"
-            " serve the original weights, with --quantize int8 if memory is short"
-        )
+    read_quantization(config)  # it refuses the methods and settings that are not supported
     if config.get("per_layer_config"):
         raise StartupError("per_layer_config in config.json is not supported")
     is_causal = config.get("is_causal")

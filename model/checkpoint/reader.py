@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,10 @@ from .adapter import Adapter
 from .config import read_config
 from .folder import ADAPTER_CONFIG, Folder, weight_names
 from .names import HEAD, current_name
+from .quantized.module import Stored
+from .quantized.settings import read_quantization
+from .quantized.stand_in import random_quantized
+from .quantized.weights import QuantizedWeights
 from .safetensors_file import TensorFile
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -30,6 +35,8 @@ class Checkpoint:
         self.config = read_config(folder)
         self.files = [TensorFile(folder / name) for name in weight_names(folder)]
         self.places = {current_name(key): Place(file, key) for file in self.files for key in file.shapes}
+        self.quantized = QuantizedWeights(self.config, self.places)
+        self.places |= {name: self.places[packed] for name, packed in self.quantized.packed_names().items()}
         self.adapter = Adapter(folder, {HEAD, *self.places}) if (folder / ADAPTER_CONFIG).exists() else None
 
     def has(self, name: str) -> bool:
@@ -37,13 +44,11 @@ class Checkpoint:
 
     def matrix(self, name: str, width: int, depth: int, transposed: bool = False) -> Weight:
         """It is stored as [width, depth] unless `transposed`."""
-        dtype = self._check(name, [depth, width] if transposed else [width, depth])
-
-        def read() -> torch.Tensor:
-            weight = self._read(name).T if transposed else self._read(name)
-            return self.adapter.merge(name, weight) if self.adapter else weight
-
-        return Weight(width, depth, dtype, read)
+        weight = self.quantized.matrix(Stored(*self._place(name)), width, depth, transposed)
+        weight = weight or self._plain_matrix(name, width, depth, transposed)
+        if self.adapter and self.adapter.changes(name):
+            weight = weight.transformed(partial(self.adapter.merge, name))
+        return self.quantized.with_input_scales(name, weight)
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """A small one, such as a bias. It is read now, in float32."""
@@ -69,6 +74,10 @@ class Checkpoint:
         """Let go of the files' pages. A later read opens them again."""
         for file in self.files:
             file.close()
+
+    def _plain_matrix(self, name: str, width: int, depth: int, transposed: bool) -> Weight:
+        dtype = self._check(name, [depth, width] if transposed else [width, depth])
+        return Weight(width, depth, dtype, lambda: self._read(name).T if transposed else self._read(name))
 
     def _place(self, name: str) -> Place:
         if self.adapter and name in self.adapter.replacements:
@@ -101,6 +110,11 @@ class RandomCheckpoint(Checkpoint):
         self.places = {}
         self.adapter = None
         self.shapes: dict[str, list[int]] = {}
+        self.quantization = read_quantization(config)
+
+    def matrix(self, name: str, width: int, depth: int, transposed: bool = False) -> Weight:
+        weight = random_quantized(self.quantization, name, width, depth) if self.quantization else None
+        return weight or self._plain_matrix(name, width, depth, transposed)
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)

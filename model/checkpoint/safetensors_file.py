@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError
@@ -23,6 +24,7 @@ class TensorFile:
         self.path = path
         self.handle: Any = None
         self.bytes_read = 0  # since the handle was opened
+        self.lock = Lock()  # several threads may read
         try:
             with safe_open(path, "numpy") as file:  # which needs no torch
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -33,15 +35,19 @@ class TensorFile:
         except (SafetensorError, OSError) as error:
             raise StartupError(f"{path} is truncated or damaged: {error}") from None
 
-    def read(self, name: str) -> torch.Tensor:
+    def read(self, name: str, part: slice | tuple[slice, slice] | None = None) -> torch.Tensor:
+        """A view of the mapped file, so a `part` costs only its own pages."""
         from safetensors import safe_open
 
-        if self.handle is None:
-            self.handle = safe_open(self.path, "pt")
-        tensor = self.handle.get_tensor(name)
-        self.bytes_read += tensor.nbytes
-        if self.bytes_read > BYTES_BEFORE_CLOSING:
-            self.close()
+        with self.lock:
+            if self.handle is None:
+                self.handle = safe_open(self.path, "pt")
+            tensor = self.handle.get_tensor(name)
+            if part is not None:
+                tensor = tensor[part]
+            self.bytes_read += tensor.nbytes
+            if self.bytes_read > BYTES_BEFORE_CLOSING:
+                self.close()
         return tensor
 
     def close(self) -> None:
