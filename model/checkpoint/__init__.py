@@ -1,1 +1,1 @@
-"""Find a model's files, on disk or on the hub, and read them. Only reader.py and adapter.py import torch."""
+"""Find a model's files, on disk or on the hub, and read them. Only what reads tensors imports torch."""

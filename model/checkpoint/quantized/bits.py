@@ -19,6 +19,11 @@ def dense_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def transposed_copy(columns: Tensor) -> Tensor:
+    """Of a few columns of a wide matrix. They are gathered first, because its rows compete for the same cache lines."""
+    return dense_copy(dense_copy(columns).T)
+
+
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """uint8 [row, count]. Each row of `words` is one stream of bits, the lowest first."""
     stream = dense_copy(words).view(torch.uint8)
@@ -48,7 +53,7 @@ def unpack_any_width(stream: Tensor, bits: int) -> Tensor:
 
 def unpack_awq(words: Tensor) -> Tensor:
     """From [input, output / 8] to uint8 [output, input]."""
-    by_output = dense_copy(dense_copy(words).T)  # the first copy goes through the file in order
+    by_output = transposed_copy(words)
     codes = torch.empty(len(by_output), len(AWQ_SHIFTS), len(words), dtype=torch.uint8)
     for index, shift in enumerate(AWQ_SHIFTS):
         codes[:, index] = by_output >> shift

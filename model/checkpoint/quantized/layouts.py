@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...arithmetic import ceil_div
 from ...errors import StartupError
-from .bits import AWQ_SHIFTS, WORD_BITS, dense_copy, unpack, unpack_awq, words_for
+from .bits import AWQ_SHIFTS, WORD_BITS, transposed_copy, unpack, unpack_awq, words_for
 from .module import Module, Stored
 from .scheme import Scheme
 
@@ -37,7 +37,7 @@ class Layout(ABC):
 
     @abstractmethod
     def codes(self, start: int, end: int) -> Tensor:
-        """uint8, or FP8 [row, depth]."""
+        """uint8 [row, depth]. For FP8 they are its bits."""
 
     @abstractmethod
     def scales(self, start: int, end: int) -> Tensor:
@@ -84,7 +84,7 @@ class OutputsLast(Layout):
     def packed_shape(self) -> tuple[int, int]: ...
 
     def scales(self, start: int, end: int) -> Tensor:
-        return dense_copy(self.stored_scales.columns(start, end).T)
+        return transposed_copy(self.stored_scales.columns(start, end))
 
 
 class Awq(OutputsLast):
@@ -112,7 +112,7 @@ class Gptq(OutputsLast):
         return words_for(self.depth, self.bits), self.width
 
     def codes(self, start: int, end: int) -> Tensor:
-        return unpack(self.qweight.columns(start, end).T, self.bits, self.depth)
+        return unpack(transposed_copy(self.qweight.columns(start, end)), self.bits, self.depth)
 
     def zero_points(self, start: int, end: int) -> Tensor:
         stored = self.unpack_outputs(self.qzeros.columns(*self.words_of(start, end)), start, end)
@@ -141,7 +141,7 @@ class OutputsFirst(Layout):
         rows = self.weight.rows(start, end)
         if self.is_packed:
             return unpack(rows, self.bits, self.depth)
-        return rows if self.scheme.is_float else self._unsigned(rows, self.weight)
+        return rows.view(torch.uint8) if self.scheme.is_float else self._unsigned(rows, self.weight)
 
     def scales(self, start: int, end: int) -> Tensor:
         return self._for_each_row(self.stored_scales, start, end)

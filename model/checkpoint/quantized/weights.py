@@ -17,6 +17,8 @@ from .settings import read_quantization
 PACKED = ("qweight", "weight_packed")  # each stands in for a module's `weight`
 NARROW_DTYPES = ("I8", "F8_E4M3")
 AFTER_ACTIVATION = ("dense_4h_to_h", "c_proj")  # GPT-NeoX's and StarCoder's
+# By code. On a CPU, looking them up is several times as fast as torch's conversion.
+FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
 class QuantizedWeights:
@@ -86,16 +88,22 @@ def read_rows(layout: Layout, form: Format, start: int, end: int) -> Quantized:
 
 def dequantize(layout: Layout) -> Tensor:
     """For what a Format cannot express: FP8, and groups whose inputs are not neighbours."""
-    groups = layout.group_index.whole().long() if layout.group_index else torch.arange(layout.depth) // layout.group
+    groups = layout.group_index.whole().long() if layout.group_index else None
 
     def for_each_input(by_group: Tensor) -> Tensor:
-        return by_group.float().gather(1, groups.expand(len(by_group), -1))
+        if groups is not None:
+            return by_group.float().index_select(1, groups)
+        return by_group.float().repeat_interleave(min(layout.group, layout.depth), dim=1)[:, : layout.depth]
 
     weight = torch.empty(layout.width, layout.depth)
     for start in range(0, layout.width, ROWS_AT_ONCE):
         end = min(start + ROWS_AT_ONCE, layout.width)
-        rows = weight[start:end].copy_(layout.codes(start, end))
-        if not layout.scheme.is_float:
-            rows -= layout.middle if layout.is_symmetric else for_each_input(layout.zero_points(start, end))
-        rows *= for_each_input(layout.scales(start, end))
+        codes = layout.codes(start, end)
+        if layout.scheme.is_float:
+            levels = torch.from_numpy(FP8_VALUES.take(codes.numpy()))
+        elif layout.is_symmetric:
+            levels = codes.float() - layout.middle
+        else:
+            levels = codes.float() - for_each_input(layout.zero_points(start, end))
+        torch.mul(levels, for_each_input(layout.scales(start, end)), out=weight[start:end])
     return weight
