@@ -16,7 +16,7 @@ from .simd.pointers import NULL, Pointer
 from .simd.target import LANES
 from .table import as_array
 
-WEIGHTS_AT_ONCE = 1 << 19  # so that the copies stay in the cache
+WEIGHTS_AT_ONCE = 1 << 20  # so that the copies stay in the cache
 
 
 def coding_for(form: Format) -> Coding | None:
