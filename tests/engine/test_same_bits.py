@@ -13,6 +13,7 @@ from redpoll.model.checkpoint.locate import find_model
 from redpoll.server.engine.protocol import Request, Sampling
 from support import engines
 from support.engines import always_drafting, run, tokens_of
+from support.gguf_files import quantized_gguf
 from support.models import GPT2, SMOL, TINY, VOCAB, tiny
 
 SAMPLING = Sampling(seed=7, temperature=0.9, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2, top_logprobs=5)
@@ -29,6 +30,7 @@ def bits(updates):
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a card shows how its sums round")
 REAL = [(SMOL, "int8"), (SMOL, "none"), (GPT2, "none")]
 CASES = [(name, "cpu", "none") for name in TINY]
+CASES += [(name, "cpu", "none") for name in ("llama2:Q4_0", "mixtral:Q5_1")]
 CASES += [pytest.param(name, "cpu", quantize, marks=pytest.mark.slow) for name, quantize in REAL]
 CASES += [
     pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral", "gemma2", "olmo3")
@@ -36,10 +38,16 @@ CASES += [
 CASES += [pytest.param("llama3", "cuda", "int8", marks=needs_card)]
 
 
+def model_named(name):
+    if ":" in name:
+        return quantized_gguf(*name.split(":"))
+    return name if "/" in name else tiny(name, torch.bfloat16)
+
+
 @pytest.mark.parametrize(("name", "backend", "quantize"), CASES)
 def test_same_bits(name, backend, quantize):
     load = partial(engines.load, backend=backend, quantize=quantize)
-    model, probe = name if "/" in name else tiny(name, torch.bfloat16), request(0, 90)
+    model, probe = model_named(name), request(0, 90)
     crowd = [request(index, 5 + 7 * index, 20 + index) for index in range(1, 15)]
 
     engine = load(model, speculate=False)

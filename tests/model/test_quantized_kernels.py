@@ -9,13 +9,18 @@ from redpoll.model.arithmetic import ceil_div
 from redpoll.model.backends import create_backend
 from redpoll.model.backends.resources import bytes_of_weights
 from redpoll.model.batch import lone_batch
+from redpoll.model.checkpoint.gguf.blocks import BLOCK_TYPES
 from redpoll.model.options import BackendOptions
 from redpoll.model.program.builder import ProgramBuilder
 from redpoll.model.program.ops import Activation
 from redpoll.model.program.optimize import optimize
 from redpoll.model.program.quantized import Format, Quantized, QuantizedPart
 from redpoll.model.program.weight import Weight
+from support.engines import load, prompt_logprobs
+from support.gguf_files import quantized_gguf
+from support.models import random_tokens
 from support.quantized import FORMATS, random_quantized
+from support.quantizers import Awq, Gptq, quantized
 
 ROWS = 61
 
@@ -43,6 +48,12 @@ def exact_rows(depth):
     integers = torch.randint(-127, 128, (ROWS, depth))
     integers[:, ::32] = 127
     return exact_table(integers)
+
+
+def rounded_to_int8(x):
+    slices = x.unflatten(1, (-1, 32))
+    scales = slices.abs().amax(2, keepdim=True) / 127
+    return ((slices / scales).round() * scales).flatten(1)
 
 
 class Compiled:
@@ -123,7 +134,14 @@ def test_experts_may_be_quantized_behind_a_router_that_is_not():
     downs = [random_quantized(FORMATS["6 bits"], 128, 64) for _ in range(4)]
     mixture = Compiled(x, write)
     assert mixture.coded.keys() == {x, *ups, *downs}
-    assert_close(mixture(), Compiled(x, write, dtype="float32")(), 0.01)
+
+    scores, chosen = (x.read() @ router.read().T).topk(2)
+    shares = torch.zeros(ROWS, 4).scatter(1, chosen, scores.softmax(1))
+    expected = 0
+    for share, up, down in zip(shares.T, ups, downs, strict=True):
+        gate, linear = (x.read() @ up.read().T).chunk(2, dim=1)
+        expected += share[:, None] * (rounded_to_int8(F.silu(gate) * linear) @ down.read().T)
+    assert_close(mixture(), expected, 2e-3)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -152,3 +170,30 @@ def test_weights_take_the_memory_that_was_planned(name, bits):
     lookup = Compiled(table, lambda rows: rows)
     [size] = np.diff(lookup.coded[table].starts[[0, -1]])
     assert size == bytes_of_weights(lookup.program, BackendOptions("cpu"), item_size=2) == table.size * bits / 8
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_each_gguf_type_keeps_its_codes(name):
+    x, weight = exact_rows(512), random_quantized(BLOCK_TYPES[name].format, 64, 512)
+    product = Compiled(x, lambda rows: rows.linear(weight))
+    assert weight in product.coded
+    assert_close(product(), x.read() @ weight.read().T, 1e-5)
+
+
+def assert_near_the_reference(model):
+    """All that differs is the rounding of activations to int8."""
+    engine, tokens = load(model), random_tokens(70)
+    assert engine.backend.lowering.weights.coded
+    errors = prompt_logprobs(engine, tokens) - prompt_logprobs(load(model, "reference"), tokens)
+    assert np.median(np.abs(errors)) < 0.1
+
+
+@pytest.mark.parametrize(("name", "kind"), [("llama2", "Q4_0"), ("llama3", "MXFP4"), ("mixtral", "Q5_1")])
+def test_a_gguf_model_is_near_the_reference(name, kind):
+    assert_near_the_reference(quantized_gguf(name, kind))
+
+
+@pytest.mark.parametrize(("name", "quantizer"), [("qwen2", Awq()), ("gpt2", Gptq(sym=False, bits=8))])
+def test_quantized_safetensors_are_near_the_reference(tmp_path, name, quantizer):
+    folder, _ = quantized(name, tmp_path, quantizer)
+    assert_near_the_reference(folder)

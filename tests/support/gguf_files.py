@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import gguf
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from support.families import byte_level
-from support.models import ENCODERS, TINY, VOCAB, tiny
+from support.models import ENCODERS, TINY, VOCAB, scratch, tiny
 
 Type = gguf.GGMLQuantizationType
 Arch = gguf.MODEL_ARCH
@@ -256,3 +257,9 @@ def tiny_gguf(name="llama2", **changes):
 def with_vocabulary(contents, keys):
     others = {key: value for key, value in contents.keys.items() if not key.startswith("tokenizer.ggml.")}
     return replace(contents, keys=others | keys)
+
+
+def quantized_gguf(name, kind):
+    """Its sizes are whole panels, so that the CPU keeps every weight's codes."""
+    contents = tiny_gguf(name, hidden_size=192, intermediate_size=160)
+    return contents.quantized(Type[kind]).write(Path(scratch().name) / f"{name}-{kind}.gguf")
