@@ -8,7 +8,7 @@ from redpoll.model.backends.cuda import backend as cuda
 from redpoll.model.backends.cuda.selfcheck import SelfCheck
 from redpoll.model.errors import StartupError
 from support.engines import load
-from support.models import tiny
+from support.models import edited, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ordered_products")]
 
@@ -42,6 +42,15 @@ def test_right_kernels_pass(name, capsys):
     backend, check = started(tiny(name), max_context=4, step_tokens=4)
     backend.start(check)
     assert "safe tiles" not in capsys.readouterr().err
+
+
+def test_right_kernels_pass_with_several_splits_and_fewer_samples_than_rows(monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda, "MAX_SAMPLES", 32)
+    model = edited(tiny("llama-multi-query"), tmp_path, num_hidden_layers=1, max_position_embeddings=530)
+    backend, check = started(model, step_tokens=48)
+    backend.buckets = [1, 32, 48]
+    assert check.length == 530
+    assert check.find_fault(backend) is None
 
 
 def test_wrong_weights_are_refused():
