@@ -12,6 +12,7 @@ from ..errors import StartupError
 from ..program.weight import Weight
 from .adapter import Adapter
 from .config import read_config
+from .dtypes import FLOATS
 from .folder import ADAPTER_CONFIG, Folder, weight_names
 from .names import HEAD, current_name
 from .pooling import Pooling, read_pooling
@@ -21,7 +22,6 @@ from .quantized.stand_in import random_quantized
 from .quantized.weights import QuantizedWeights
 from .safetensors_file import TensorFile
 
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 NO_FOLDER = Path(os.devnull).parent  # it has none of a model's files
 
 
@@ -97,9 +97,9 @@ class Checkpoint:
         file, key = self._place(name)
         if file.shapes[key] != expected:
             raise StartupError(f"tensor {key} has shape {file.shapes[key]}, but config.json implies {expected}")
-        if file.dtypes[key] not in DTYPES:
-            raise StartupError(f"tensor {key} is {file.dtypes[key]}; only {', '.join(DTYPES)} are supported")
-        return DTYPES[file.dtypes[key]]
+        if file.dtypes[key] not in FLOATS:
+            raise StartupError(f"tensor {key} is {file.dtypes[key]}; only {', '.join(FLOATS)} are supported")
+        return FLOATS[file.dtypes[key]]
 
     def _read(self, name: str) -> torch.Tensor:
         file, key = self._place(name)

@@ -28,11 +28,7 @@ class Weight:
         """`dtype` is the one that the model was trained in, as far as that is known."""
 
         def read() -> torch.Tensor:
-            weight = torch.empty(part.width, depth)
-            for start in range(0, part.width, ROWS_AT_ONCE):
-                end = min(start + ROWS_AT_ONCE, part.width)
-                weight[start:end] = part.read(start, end).dequantize()
-            return weight
+            return read_by_rows(lambda start, end: part.read(start, end).dequantize(), part.width, depth)
 
         return Weight(part.width, depth, dtype, read, (part,))
 
@@ -62,3 +58,12 @@ class Weight:
             if max(-least, most) > torch.finfo(dtype).max:
                 raise StartupError("a weight is too large for float16: use --dtype float32")
         return tensor.to(dtype)
+
+
+def read_by_rows(rows: Callable[[int, int], torch.Tensor], width: int, depth: int) -> torch.Tensor:
+    """A float32 matrix, from a function that gives its rows from a start to an end."""
+    weight = torch.empty(width, depth)
+    for start in range(0, width, ROWS_AT_ONCE):
+        end = min(start + ROWS_AT_ONCE, width)
+        weight[start:end] = rows(start, end)
+    return weight

@@ -141,7 +141,8 @@ class DecoderCheck(SelfCheck):
 
     def _compare_buckets(self, backend: CudaBackend, first_results: np.ndarray) -> str | None:
         for bucket in backend.buckets:
-            if copies := min(bucket // (self.input_length or bucket + 1), self.capacity.max_samples):
+            if 0 < self.input_length <= bucket:
+                copies = min(bucket // self.input_length, self.capacity.max_samples)
                 backend.launch(self.probe.inputs(self.input_length, copies), bucket)()
             for spans in (self._prompts(bucket), self._crowd(bucket)):
                 batch = self._step(spans)

@@ -14,18 +14,20 @@ from ...batch import Batch
 SPLIT_KEYS = 512
 NUM_PARTIALS = 4096  # partial results, of a row and a split each: enough for two million keys while decoding
 
-# All of a sequence's tasks have the same record, and tell themselves apart by their numbers.
-TASK = np.dtype(
-    [
-        ("first_task", "i4"),
-        ("first_row", "i4"),
-        ("num_rows", "i4"),
-        ("first_position", "i4"),
-        ("table_start", "i4"),
-        ("num_parts", "i4"),  # for each tile: 1, or as many as the sequence has splits
-        ("first_partial", "i4"),  # it has one for each row and part, if there are several parts
-    ]
-)
+
+class Task(NamedTuple):
+    """All of a sequence's tasks have the same record, and tell themselves apart by their numbers."""
+
+    first_task: int
+    first_row: int
+    num_rows: int
+    first_position: int
+    table_start: int
+    num_parts: int  # for each tile: 1, or as many as the sequence has splits
+    first_partial: int  # it has one for each row and part, if there are several parts
+
+
+TASK = np.dtype([(name, "i4") for name in Task._fields])
 # The tasks of one launch.
 TASK_RANGE = np.dtype([("start", "i4"), ("end", "i4"), ("records_at", "i4")])
 
@@ -84,7 +86,15 @@ class TaskList:
             if not may_split or self.num_partials + num_parts * num_rows > self.most_partials:
                 num_parts = 1
             num_tasks = ceil_div(num_rows, tile_rows) * num_parts
-            self.words += self.count, first_row, num_rows, length - num_rows, table_start, num_parts, self.num_partials
+            self.words += Task(
+                first_task=self.count,
+                first_row=first_row,
+                num_rows=num_rows,
+                first_position=length - num_rows,
+                table_start=table_start,
+                num_parts=num_parts,
+                first_partial=self.num_partials,
+            )
             self.copies.append(num_tasks)
             self.count += num_tasks
             if num_parts > 1:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...arithmetic import round_up
 from ...errors import StartupError
 from .metadata import LENGTH, Metadata, Strings, shown
 from .tensor_types import OTHER_TYPES, TENSOR_TYPES, TensorType
@@ -116,11 +117,7 @@ class Parser:
 
     def placed(self, tensors: dict[str, StoredTensor], alignment: int) -> dict[str, StoredTensor]:
         """With offsets from the file's start. Tensors lie end to end, which shows up a wrong offset, type or shape."""
-
-        def aligned(offset: int) -> int:
-            return offset + -offset % alignment
-
-        data_start = expected_offset = aligned(self.position)
+        data_start = expected_offset = round_up(self.position, alignment)
         placed = {}
         for name in sorted(tensors, key=lambda name: tensors[name].offset):
             tensor = placed[name] = tensors[name]._replace(offset=data_start + tensors[name].offset)
@@ -128,7 +125,7 @@ class Parser:
                 raise self.damaged(f"tensor {shown(name)} does not start where the one before it ends")
             if tensor.end > len(self.content):
                 raise self.damaged(f"tensor {shown(name)} runs past its end")
-            expected_offset = aligned(tensor.end)
+            expected_offset = round_up(tensor.end, alignment)
         return placed
 
     def tensor(self) -> tuple[str, StoredTensor]:

@@ -6,13 +6,12 @@ import numpy as np
 import torch
 
 from ...program.quantized import QuantizedPart
-from ...program.weight import ROWS_AT_ONCE, Weight
+from ...program.weight import Weight, read_by_rows
+from ..dtypes import FLOATS
 from .blocks import BLOCK_TYPES
 from .header import StoredTensor
 
 RowReader = Callable[[int, int], np.ndarray]  # the bytes of the rows from a start to an end
-
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def as_weight(tensor: StoredTensor, dtype: torch.dtype, interleaved_head_size: int | None = None) -> Weight:
@@ -24,7 +23,7 @@ def as_weight(tensor: StoredTensor, dtype: torch.dtype, interleaved_head_size: i
     if interleaved_head_size:
         read_rows = deinterleaving(read_rows, interleaved_head_size)
 
-    if float_type := FLOAT_TYPES.get(type_name):
+    if float_type := FLOATS.get(type_name):
         return Weight(width, depth, float_type, lambda: torch.from_numpy(read_rows(0, width)).view(float_type))
     if blocks := BLOCK_TYPES.get(type_name):
         part = QuantizedPart(blocks.format, width, lambda start, end: blocks.unpack(read_rows(start, end)))
@@ -48,9 +47,7 @@ def widen(read_rows: RowReader, type_name: str, width: int, depth: int) -> torch
     """A rare type, in float32."""
     import gguf  # not at the top: few files need it
 
-    weight = torch.empty(width, depth)
-    for start in range(0, width, ROWS_AT_ONCE):
-        end = min(start + ROWS_AT_ONCE, width)
-        values = gguf.dequantize(read_rows(start, end), gguf.GGMLQuantizationType[type_name])
-        weight[start:end] = torch.from_numpy(values)
-    return weight
+    def rows(start: int, end: int) -> torch.Tensor:
+        return torch.from_numpy(gguf.dequantize(read_rows(start, end), gguf.GGMLQuantizationType[type_name]))
+
+    return read_by_rows(rows, width, depth)

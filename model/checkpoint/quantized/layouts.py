@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ...arithmetic import ceil_div
 from ...errors import StartupError
+from ..dtypes import FLOATS
 from .bits import AWQ_SHIFTS, WORD_BITS, transposed_copy, unpack, unpack_awq, words_for
 from .module import Module, Stored
 from .scheme import Scheme
 
-FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 WORDS = ["I32"]
 
 

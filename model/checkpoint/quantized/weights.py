@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ...errors import StartupError
 from ...program.quantized import Format, Quantized, QuantizedPart
-from ...program.weight import ROWS_AT_ONCE, Weight
+from ...program.weight import Weight, read_by_rows
+from ..dtypes import FLOATS
 from ..names import current_name
-from .layouts import FLOATS, LAYOUTS, Layout, OutputsFirst
+from .layouts import LAYOUTS, Layout, OutputsFirst
 from .module import Module, Places, Stored
 from .settings import read_quantization
 
@@ -95,9 +96,7 @@ def dequantize(layout: Layout) -> Tensor:
             return by_group.float().index_select(1, groups)
         return by_group.float().repeat_interleave(min(layout.group, layout.depth), dim=1)[:, : layout.depth]
 
-    weight = torch.empty(layout.width, layout.depth)
-    for start in range(0, layout.width, ROWS_AT_ONCE):
-        end = min(start + ROWS_AT_ONCE, layout.width)
+    def rows(start: int, end: int) -> Tensor:
         codes = layout.codes(start, end)
         if layout.scheme.is_float:
             levels = torch.from_numpy(FP8_VALUES.take(codes.numpy()))
@@ -105,5 +104,6 @@ def dequantize(layout: Layout) -> Tensor:
             levels = codes.float() - layout.middle
         else:
             levels = codes.float() - for_each_input(layout.zero_points(start, end))
-        torch.mul(levels, for_each_input(layout.scales(start, end)), out=weight[start:end])
-    return weight
+        return levels * for_each_input(layout.scales(start, end))
+
+    return read_by_rows(rows, layout.width, layout.depth)
