@@ -16,7 +16,7 @@ from ...program.program import Program
 from ..resources import available_cores, free_memory, plan_capacity
 from .cache import block_layout
 from .kernels import attention, sampling
-from .kernels.codes import FACTOR_FLOATS
+from .kernels.codes import FACTOR_FLOATS, MOST_BLOCK_ROWS
 from .kernels.records import Step
 from .kernels.sampling import Edit
 from .kernels.step import FEW_ROWS, Workspace, work
@@ -25,7 +25,7 @@ from .lowering import Lowering, stride_of
 from .memory import allocate
 from .packing import PackedWeights
 from .simd.pointers import NULL, Pointer
-from .simd.target import IS_SUPPORTED, LANES, TILE_ROWS
+from .simd.target import IS_SUPPORTED, LANES
 from .table import as_array
 from .team import Team
 
@@ -159,7 +159,7 @@ def choose_weight_dtype(options: BackendOptions) -> torch.dtype:
 def plan_scratch(program: Program, context: int) -> tuple[int, int]:
     """Where a thread's own copy of a product's input starts, and how many floats the thread needs for any op."""
     deepest = round_up(max(weight.depth for weight in program.weights), GROUP)
-    private_input_at = max(deepest, TILE_ROWS * STRIP + FACTOR_FLOATS)  # past a normed row, or a tile's sums
+    private_input_at = max(deepest, MOST_BLOCK_ROWS * STRIP + FACTOR_FLOATS)  # past a normed row, or a task's sums
     for_products = private_input_at + FEW_ROWS * deepest
     for_attention = [attention.scratch_size(context, spec.head_size) for spec in program.cache_layers]
     for_sampler = sampling.SCRATCH_ROWS * stride_of(program.output.width)

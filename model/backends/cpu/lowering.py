@@ -30,9 +30,10 @@ from ...program.ops import (
 from ...program.program import Program
 from ...program.weight import Weight
 from .kernels.attention import AttendOp, Tiling
+from .kernels.codes import MOST_BLOCK_ROWS
 from .kernels.experts import CombineOp, DispatchOp, Picks, RouteOp
 from .kernels.integers import ACTIVATION_NORM, GROUP_FLOATS, QuantizeOp
-from .kernels.linear import EmbedOp, LinearOp
+from .kernels.linear import EmbedOp, LinearOp, PackedWeight
 from .kernels.pages import PageLayout
 from .kernels.records import Matrix, NormVectors
 from .kernels.rows import ElementwiseOp, NormalizeOp, PoolOp, SelectOp
@@ -62,6 +63,13 @@ class Operand(NamedTuple):
 def stride_of(width: int) -> int:
     """Whole strips, and one line more, so that a column's rows fall in different sets of the cache."""
     return round_up(width, STRIP) + LINE
+
+
+def rows_per_block(weight: PackedWeight) -> int:
+    if not weight.coded.starts:
+        return max(BLOCK_FLOATS // weight.depth, 4 * TILE_ROWS)
+    tile_floats = TILE_ROWS * ceil_div(weight.depth, SLICE) * SLICE_FLOATS
+    return min(TILE_ROWS * max(ceil_div(BLOCK_FLOATS, tile_floats), 2), MOST_BLOCK_ROWS)
 
 
 class Lowering:
@@ -172,7 +180,7 @@ class Lowering:
         return LinearOp(
             weight=place,
             plane_size=self.weights.planes.shape[1],
-            rows_per_block=max(BLOCK_FLOATS // place.depth, 4 * TILE_ROWS),
+            rows_per_block=rows_per_block(place),
             x=operand.x,
             tile_stride=operand.tile_stride,
             y=y,

@@ -25,7 +25,7 @@ from ..simd.codes import (
     load_bfloat16,
     slice_adder,
 )
-from ..simd.pointers import NULL, Bytes, Floats, Longs, as_bytes, as_floats, as_halves, prefetch
+from ..simd.pointers import NULL, Bytes, Floats, Longs, as_bytes, as_floats, as_halves, prefetch_near
 from ..simd.records import Record, reader_of
 from ..simd.target import LANES, TILE_ROWS
 from ..simd.tiles import load_tile, store_tile
@@ -34,6 +34,9 @@ from .functions import first_lanes
 from .tiles import STRIP, RowCount, for_rows_up_to
 
 CHUNK = 256
+CHUNK_SLICES = CHUNK // SLICE
+PREFETCH_BYTES = 12 << 10  # how far ahead: it must stay in the first-level cache until it is used
+MOST_BLOCK_ROWS = 12 * TILE_ROWS  # of one task, whose sums are all kept until its end
 CODINGS = [Coding(4), Coding(6, group=SLICE // 2), Coding(5), Coding(8), Coding(4, has_table=True)]
 MOST_ROWS = TILE_ROWS // 2  # at once, because each has its sums both in integers and in floats
 FACTOR_FLOATS = 2 * LANES * CHUNK // (SLICE // 2)  # of one chunk's scales and offsets
@@ -144,7 +147,7 @@ def chunk_adder(coding: Coding) -> Any:
         spacing = pace // num_prefetches
         for _ in range(num_slices):
             for line in range(num_prefetches):
-                prefetch(ahead + line * spacing)
+                prefetch_near(ahead + line * spacing)
             sums = add_slice(sums, slices, table, factors, x)
             slices += slice_bytes
             factors += factor_floats
@@ -179,48 +182,51 @@ add_chunk = for_any_coding()
 def multiply(
     weights: Bytes,
     panels: CodedPanels,
-    panel: int,
+    strip: int,
     depth: int,
     rows: int,
     x: Floats,
     x_stride: int,
     y: Floats,
     next_strip: int,
-    turn: int,
-    num_turns: int,
     factors: Floats,
 ) -> None:
-    """y = x @ panel, in rows that are STRIP apart. Meanwhile it prefetches its turn's share of the next strip."""
-    form = read_format(panels.formats[panel], 0)
-    chunk = as_bytes(weights) + panels.starts[panel]
+    """y = x @ strip, in rows that are STRIP apart. Each chunk is read once, and serves all the rows."""
     num_slices = ceil_div(depth, SLICE)
-    strip_size = panels.starts[(panel | 1) + 1] - panels.starts[panel & ~1]
-    pace = ceil_div(strip_size, num_turns * num_slices)
-    ahead = as_bytes(weights) + (next_strip + turn * num_slices * pace)
     num_tiles = ceil_div(rows, MOST_ROWS)
-    height = rows if num_tiles == 1 else (rows + 1) // 2
+    height = ceil_div(rows, num_tiles)
+    strip_end = panels.starts[2 * strip + 2]
+    distance = min(PREFETCH_BYTES, strip_end - panels.starts[2 * strip])
+    for at in range(0, rows * STRIP, LANES):
+        store(y + at, 0.0)
 
-    for row in range(rows):
-        store(y + row * STRIP, 0.0)
-    for first_slice in range(0, num_slices, CHUNK // SLICE):
-        count = min(num_slices - first_slice, CHUNK // SLICE)
-        read_factors(form, chunk, count, factors)
-        for tile in range(num_tiles):
-            row = tile * height
-            add_chunk(
-                form.coding,
-                chunk + form.slices_at,
-                min(height, rows - row),
-                count,
-                form.table,
-                factors,
-                x + (first_slice * x_stride + row * SLICE_FLOATS),
-                x_stride,
-                y + row * STRIP,
-                ahead + first_slice * pace,
-                pace if tile == 0 else 0,
-            )
-        chunk += form.chunk_size
+    for side in range(2):
+        form = read_format(panels.formats[2 * strip + side], 0)
+        chunk_at = panels.starts[2 * strip + side]
+        pace = ceil_div(form.chunk_size, num_tiles * CHUNK_SLICES)
+        for first_slice in range(0, num_slices, CHUNK_SLICES):
+            chunk = as_bytes(weights) + chunk_at
+            count = min(num_slices - first_slice, CHUNK_SLICES)
+            ahead_at = chunk_at + distance
+            if ahead_at >= strip_end:
+                ahead_at += next_strip - strip_end
+            read_factors(form, chunk, count, factors)
+            for row in range(0, rows, height):
+                add_chunk(
+                    form.coding,
+                    chunk + form.slices_at,
+                    min(height, rows - row),
+                    count,
+                    form.table,
+                    factors,
+                    x + (first_slice * x_stride + row * SLICE_FLOATS),
+                    x_stride,
+                    y + (row * STRIP + side * LANES),
+                    as_bytes(weights) + ahead_at,
+                    pace,
+                )
+                ahead_at += count * pace
+            chunk_at += form.chunk_size
 
 
 @kernel

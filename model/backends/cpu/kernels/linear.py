@@ -91,31 +91,24 @@ def linear(
     num_tiles = ceil_div(rows, TILE_ROWS)
     first_tile = num_tiles * block // num_blocks
     end_tile = num_tiles * (block + 1) // num_blocks
+    if op.weight.coded.starts:
+        row = first_row + rows * first_tile // num_tiles
+        height = first_row + rows * end_tile // num_tiles - row
+        inputs = x + row * op.x.stride
+        factors = sums + codes.MOST_BLOCK_ROWS * STRIP
+        prefetch_outputs(op, row, min(height, TILE_ROWS), strip)
+        multiply_codes(weights, op.weight.coded, strip, depth, height, inputs, tile_stride, sums, next_strip, factors)
+        finish(op, sums, row, height, strip)
+        return
+
     num_planes = 1 + step.low_pace
     pace = num_planes * ceil_div(LANES, max(end_tile - first_tile, 1))
-
     for tile in range(first_tile, end_tile):
         row = first_row + rows * tile // num_tiles  # the rows are dealt out evenly
         height = first_row + rows * (tile + 1) // num_tiles - row
         inputs = x + row * op.x.stride
         prefetch_outputs(op, row, height, strip)
         for side in range(2):
-            if op.weight.coded.starts:
-                multiply_codes(
-                    weights,
-                    op.weight.coded,
-                    2 * strip + side,
-                    depth,
-                    height,
-                    inputs,
-                    tile_stride,
-                    sums + side * LANES,
-                    next_strip,
-                    2 * (tile - first_tile) + side,
-                    2 * (end_tile - first_tile),
-                    sums + TILE_ROWS * STRIP,
-                )
-                continue
             # Two planes are prefetched by turns, because one stream is read faster than two.
             turn = tile - first_tile if num_planes == 2 else 2 * (tile - first_tile) + side
             plane = side if num_planes == 2 else 0

@@ -150,6 +150,7 @@ def _prefetcher(to_write: bool, cache_level: int) -> Any:
 
 # Start bringing a line into the cache. Any address is safe.
 prefetch = _prefetcher(to_write=False, cache_level=2)
+prefetch_near = _prefetcher(to_write=False, cache_level=1)
 prefetch_to_write = _prefetcher(to_write=True, cache_level=1)
 
 
