@@ -5,7 +5,7 @@ from typing import Literal
 
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
 DtypeName = Literal["auto", "float32"]
-Quantization = Literal["none", "int8"]
+Quantization = Literal["none", "int8", "int4"]
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Settings(BaseModel):
     # The engine
     backend: BackendName = Field("auto", description="which kernels run the model")
     dtype: DtypeName = Field("auto", description="auto keeps weights and cache in 16 bits")
-    quantize: Quantization = Field("none", description="int8 halves the weights, at a small cost in accuracy")
+    quantize: Quantization = Field("none", description="round the weights at load, at some cost in accuracy")
     draft_model: str | None = Field(None, description="a small model with the same vocabulary, to guess tokens")
     speculation: Literal["on", "off"] = Field("on", description="check guessed tokens in spare rows of a step")
     cache_tokens: PositiveInt | None = Field(None, description="the size of the KV cache")

@@ -29,7 +29,7 @@ def load_engines(load: Load) -> list[tuple[Engine, Loaded]]:
     if any(source.downloads for source in sources):
         rehearse(sources, options)
     checkpoints = [open_checkpoint(source.complete()) for source in sources]
-    programs = [build_program(checkpoint, options.max_context) for checkpoint in checkpoints]
+    programs = [build_program(checkpoint, options.max_context, options.quantize) for checkpoint in checkpoints]
     draft = load_draft(programs.pop(), programs, options) if load.draft else None
 
     engines = []
@@ -73,7 +73,7 @@ def rehearse(sources: list[Source], options: BackendOptions) -> None:
     """Build each model from its config alone, to refuse what cannot be served before its weights are downloaded."""
     cpu = torch.device("cpu")
     checkpoints = [stand_in_for(source.folder) for source in sources]
-    programs = [build_program(checkpoint, options.max_context) for checkpoint in checkpoints]
+    programs = [build_program(checkpoint, options.max_context, options.quantize) for checkpoint in checkpoints]
     device = torch.device("cuda") if options.backend != "cpu" and has_gpu() else cpu
     check_weights_fit(weight_bytes(programs, options), free_memory(device, options), options)
 

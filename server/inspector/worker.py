@@ -12,7 +12,7 @@ from ..ipc.messages import Inspect, Inspected
 
 
 def answer(question: Inspect) -> Inspected:
-    program = trace_program(open_checkpoint(find_model(question.folder)), question.max_context)
+    program = trace_program(open_checkpoint(find_model(question.folder)), question.max_context, question.quantize)
     inspection = inspect(program, question.tokens, question.layer, question.head, question.quantize)
     # Unpickling the back end's own record would import torch into the HTTP process.
     return Inspected(attention=inspection.attention, lens=inspection.lens)

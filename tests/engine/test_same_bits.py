@@ -13,7 +13,6 @@ from redpoll.model.checkpoint.locate import find_model
 from redpoll.server.engine.protocol import Request, Sampling
 from support import engines
 from support.engines import always_drafting, run, tokens_of
-from support.gguf_files import quantized_gguf
 from support.models import GPT2, SMOL, TINY, VOCAB, tiny
 
 SAMPLING = Sampling(seed=7, temperature=0.9, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2, top_logprobs=5)
@@ -35,11 +34,14 @@ CASES += [pytest.param(name, "cpu", quantize, marks=pytest.mark.slow) for name, 
 CASES += [
     pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral", "gemma2", "olmo3")
 ]
-CASES += [pytest.param("llama3", "cuda", "int8", marks=needs_card)]
+CASES += [("llama3", "cpu", "int4")]
+CASES += [pytest.param("llama3", "cuda", quantize, marks=needs_card) for quantize in ("int8", "int4")]
 
 
 def model_named(name):
     if ":" in name:
+        from support.gguf_files import quantized_gguf  # a bare GPU host runs this file without the gguf package
+
         return quantized_gguf(*name.split(":"))
     return name if "/" in name else tiny(name, torch.bfloat16)
 

@@ -6,32 +6,22 @@ import torch
 import torch.nn.functional as F
 
 from redpoll.model.arithmetic import ceil_div
-from redpoll.model.backends import create_backend
 from redpoll.model.backends.resources import bytes_of_weights
-from redpoll.model.batch import lone_batch
 from redpoll.model.checkpoint.gguf.blocks import BLOCK_TYPES
 from redpoll.model.options import BackendOptions
-from redpoll.model.program.builder import ProgramBuilder
 from redpoll.model.program.ops import Activation
-from redpoll.model.program.optimize import optimize
 from redpoll.model.program.quantized import Format, Quantized, QuantizedPart
 from redpoll.model.program.weight import Weight
 from support.engines import load, prompt_logprobs
 from support.gguf_files import quantized_gguf
 from support.models import random_tokens
-from support.quantized import FORMATS, random_quantized
+from support.quantized import FORMATS, ROWS, Compiled, assert_close, plain, random_quantized
 from support.quantizers import Awq, Gptq, quantized
-
-ROWS = 61
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def plain(tensor):
-    return Weight(*tensor.shape, tensor.dtype, lambda: tensor)
 
 
 def exact_table(integers):
@@ -54,28 +44,6 @@ def rounded_to_int8(x):
     slices = x.unflatten(1, (-1, 32))
     scales = slices.abs().amax(2, keepdim=True) / 127
     return ((slices / scales).round() * scales).flatten(1)
-
-
-class Compiled:
-    """A function of Rows, whose input for token n is row n of a table."""
-
-    def __init__(self, table, write, **options):
-        builder = ProgramBuilder()
-        self.program = optimize(builder.finish(write(builder.embed(table)).select(), max_positions=64, task="embed"))
-        self.backend = create_backend(self.program, BackendOptions("cpu", cache_tokens=64, **options))
-
-    def __call__(self, tokens=range(ROWS)):
-        batch = lone_batch(list(tokens), 0, len(tokens), first_sampled=0, block_size=self.backend.capacity.block_size)
-        batch.encodes = True
-        return torch.tensor(self.backend.launch(batch)().vectors)
-
-    @property
-    def coded(self):
-        return self.backend.lowering.weights.coded
-
-
-def assert_close(found, expected, tolerance):
-    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * expected.abs().max().item())
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -44,10 +44,14 @@ def test_the_default_precision_holds_over_the_full_context(real):
 
 
 @pytest.mark.slow
-def test_int8_diverges_little_from_float32(real):
+@pytest.mark.parametrize(
+    ("quantize", "limits"), [("int8", (0.0025, 0.015)), ("int4", (0.14, 0.16))], ids=["int8", "int4"]
+)
+def test_rounded_weights_diverge_little_from_float32(real, quantize, limits):
+    """The limits are SmolLM2's and the others'."""
     name, model, tokenizer = real
     tokens, divergences = tokenizer.encode(MANUAL), []
-    engine = load(name, quantize="int8")
+    engine = load(name, quantize=quantize)
     logits = engine.backend.lowering.output  # the API shows only the top 20
     for start in range(0, 16_000, 4000):
         prompt, found = tokens[start : start + 384], []
@@ -58,5 +62,5 @@ def test_int8_diverges_little_from_float32(real):
         with torch.no_grad():
             expected = model(torch.tensor([prompt])).logits[0].log_softmax(1)
         divergences.append((expected.exp() * (expected - torch.cat(found))).sum(1).mean())
-    print(f"{name}: mean KL divergence of int8 {np.mean(divergences):.5f}")
-    assert np.mean(divergences) < (0.0025 if name == SMOL else 0.015)
+    print(f"{name}: mean KL divergence of {quantize} {np.mean(divergences):.5f}")
+    assert np.mean(divergences) < limits[name != SMOL]

@@ -21,8 +21,9 @@ BACKENDS_SLOW_CUDA = ["reference", *TUNED_SLOW_CUDA]
 def load(model, backend="cpu", speculate=True, draft=None, **options):
     if backend == "cuda":  # a card would otherwise be filled, and a graph captured for every bucket
         options = {"gpu_memory_fraction": 0.2, "step_tokens": 128} | options
-    program = build_program(open_checkpoint(find_model(str(model))), options.get("max_context"))
-    return Engine(create_backend(program, BackendOptions(backend, **options)), program.vocab_size, speculate, draft)
+    chosen = BackendOptions(backend, **options)
+    program = build_program(open_checkpoint(find_model(str(model))), chosen.max_context, chosen.quantize)
+    return Engine(create_backend(program, chosen), program.vocab_size, speculate, draft)
 
 
 def always_drafting(engine, with_model=True):

@@ -1,11 +1,17 @@
-"""Random weights in each kind of quantized format."""
+"""Random weights in each kind of quantized format, and small Programs that use them."""
 
 import torch
 
 from redpoll.model.arithmetic import ceil_div
+from redpoll.model.backends import create_backend
+from redpoll.model.batch import lone_batch
+from redpoll.model.options import BackendOptions
+from redpoll.model.program.builder import ProgramBuilder
+from redpoll.model.program.optimize import optimize
 from redpoll.model.program.quantized import Format, Quantized, QuantizedPart
 from redpoll.model.program.weight import Weight
 
+ROWS = 61
 TWO_LEVELS = {"has_multipliers": True, "has_offsets": True, "has_offset_multipliers": True}
 FORMATS = {
     "4 bits": Format(4, 32, 32, zero=8),
@@ -43,3 +49,30 @@ def random_quantized(form, width, depth, largest=False):
         return Quantized(form, *(each if each is None else each[start:end] for each in tensors))
 
     return Weight.quantized(QuantizedPart(form, width, read), depth, torch.float16)
+
+
+def plain(tensor):
+    return Weight(*tensor.shape, tensor.dtype, lambda: tensor)
+
+
+class Compiled:
+    """A function of Rows, whose input for token n is row n of a table."""
+
+    def __init__(self, table, write, backend="cpu", **options):
+        builder = ProgramBuilder()
+        self.program = optimize(builder.finish(write(builder.embed(table)).select(), max_positions=64, task="embed"))
+        self.backend = create_backend(self.program, BackendOptions(backend, cache_tokens=64, step_tokens=64, **options))
+
+    def __call__(self, tokens=range(ROWS)):
+        batch = lone_batch(list(tokens), 0, len(tokens), first_sampled=0, block_size=self.backend.capacity.block_size)
+        batch.encodes = True
+        return torch.tensor(self.backend.launch(batch)().vectors)
+
+    @property
+    def coded(self):
+        """On the CPU."""
+        return self.backend.lowering.weights.coded
+
+
+def assert_close(found, expected, tolerance):
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * expected.abs().max().item())
