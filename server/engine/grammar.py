@@ -7,7 +7,6 @@ from functools import lru_cache
 
 import llguidance
 
-from ...model.checkpoint.locate import ModelFiles
 from ...model.tokenizer.tokenizer import Tokenizer
 from .grammar_constraint import GrammarConstraint
 from .grammar_vocabulary import Vocabulary
@@ -48,8 +47,8 @@ class CompiledGrammar:
 class GrammarCompiler:
     """Compiles grammars for one model's tokenizer, on side threads, and keeps the latest."""
 
-    def __init__(self, folder: ModelFiles, vocab_size: int) -> None:
-        vocabulary = Vocabulary(Tokenizer(folder), vocab_size)
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        vocabulary = Vocabulary(tokenizer, vocab_size)
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         self.tokenizer = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.end_tokens)
         self.threads = ThreadPoolExecutor(MAX_COMPILING)

@@ -4,12 +4,13 @@ import gc
 import logging
 import time
 from collections import defaultdict
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, zip_longest
 from typing import NamedTuple, NoReturn
 
 from ...model.backends.driver import require_cuda
 from ...model.errors import StartupError
+from ...model.tokenizer.tokenizer import Tokenizer
 from ..ipc.child_process import run_as_child
 from ..ipc.framing import Channel
 from ..ipc.messages import Abort, Load, Loaded, Report, RequireCuda, Tally
@@ -42,11 +43,13 @@ class Worker:
         self.engines: list[Engine] = []
         self.loaded: list[Loaded] = []
         self.compilers: dict[int, GrammarCompiler] = {}  # for the models that generate
-        for model, (engine, loaded) in enumerate(load_engines(load)):
+        # The tokenizers are read meanwhile. Loading weights leaves the interpreter free for most of its time.
+        tokenizers = ThreadPoolExecutor(1).map(Tokenizer, [source.folder for source in load.sources])
+        for model, ((engine, loaded), tokenizer) in enumerate(zip(load_engines(load), tokenizers, strict=True)):
             self.engines.append(engine)
             self.loaded.append(loaded)
             if loaded.task == "generate":
-                self.compilers[model] = GrammarCompiler(load.sources[model].folder, loaded.vocab_size)
+                self.compilers[model] = GrammarCompiler(tokenizer, loaded.vocab_size)
         self.seconds_used = [0.0] * len(self.engines)
         self.arrivals: dict[int, Arrival] = {}  # by request id
         self.unsent_updates: list[Update] = []
@@ -178,6 +181,7 @@ def receive_load(channel: Channel) -> Load:
 
 
 def main(channel: Channel) -> None:
+    gc.freeze()  # or each full collection while the models load would walk all of torch's objects
     try:
         load = receive_load(channel)
         configure_logging(load.log_format)

@@ -10,6 +10,7 @@ import torch
 
 from redpoll.model.batch import Result
 from redpoll.model.checkpoint.locate import find_model
+from redpoll.model.tokenizer.tokenizer import Tokenizer
 from redpoll.server.engine.protocol import Request, Sampling
 from support import engines
 from support.engines import always_drafting, run, tokens_of
@@ -95,7 +96,7 @@ GRAMMARS = [
 def test_same_bits_with_a_grammar(quantize, grammar, top_logprobs):
     from redpoll.server.engine.grammar import GrammarCompiler  # a bare GPU host runs this file without llguidance
 
-    compiler = GrammarCompiler(find_model(SMOL), 49152)
+    compiler = GrammarCompiler(Tokenizer(find_model(SMOL)), 49152)
     probe = replace(request(0, 50, 60), sampling=replace(SAMPLING, top_logprobs=top_logprobs))
     load = partial(engines.load, SMOL, quantize=quantize)
 
@@ -127,7 +128,7 @@ def test_same_bits_with_a_grammar(quantize, grammar, top_logprobs):
 def test_a_grammar_gives_the_same_masks_whatever_was_guessed():
     from redpoll.server.engine.grammar import GrammarCompiler
 
-    compiler, generator = GrammarCompiler(find_model(SMOL), 49152), random.Random(0)
+    compiler, generator = GrammarCompiler(Tokenizer(find_model(SMOL)), 49152), random.Random(0)
     for grammar in GRAMMARS:
         plain, guessing, steps = compiler.start(grammar), compiler.start(grammar), []
         end = compiler.tokenizer.eos_token

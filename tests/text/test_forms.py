@@ -38,7 +38,7 @@ def vocabulary(request, tmp_path_factory):
     (library.add_tokens if request.param == "text" else library.add_special_tokens)(["<think>", "</think>"])
     library.save(str(folder / "tokenizer.json"))
     shutil.copy(find_model(SMOL) / "config.json", folder)
-    return Tokenizer(folder), GrammarCompiler(folder, library.get_vocab_size())
+    return Tokenizer(folder), GrammarCompiler(Tokenizer(folder), library.get_vocab_size())
 
 
 def read(tokens, form, tokenizer):

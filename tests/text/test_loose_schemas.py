@@ -27,7 +27,7 @@ EVERY = dict.fromkeys(MANY["properties"], True)
 @pytest.fixture(scope="module")
 def start():
     folder = chat_model("schemas", byte_level(), "")
-    tokenizer, compiler = Tokenizer(folder), GrammarCompiler(folder, 301)
+    tokenizer, compiler = Tokenizer(folder), GrammarCompiler(Tokenizer(folder), 301)
 
     def start(schema):
         return compiler.start(*choose_grammars(ReplyForm(schema=schema), tokenizer, "schema"))

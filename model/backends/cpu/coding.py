@@ -111,16 +111,21 @@ def in_runs(quads: np.ndarray, bits: int) -> np.ndarray:
     """From [slice, quad], with a byte for each code, to [slice, run]."""
     if bits == 8:
         return quads
-    low_bits = (quads if bits == 4 else quads & 15 * EACH_BYTE).reshape(-1, 2)
-    low_runs = (low_bits[:, 0] | low_bits[:, 1] << 4).reshape(-1, 4)
     if bits == 4:
-        return low_runs
-    num_high_bits = bits - 4
-    high_bits = (quads >> 4 & 15 * EACH_BYTE).reshape(-1, 8 // num_high_bits)
-    high_runs = high_bits[:, 0].copy()
-    for place in range(1, high_bits.shape[1]):
-        high_runs |= high_bits[:, place] << place * num_high_bits
-    return np.concatenate([low_runs, high_runs.reshape(-1, num_high_bits)], axis=1)
+        return squeezed(quads, 4)
+    low_runs = squeezed(quads & 15 * EACH_BYTE, 4)
+    return np.concatenate([low_runs, squeezed(quads >> 4 & 15 * EACH_BYTE, bits - 4)], axis=1)
+
+
+def squeezed(quads: np.ndarray, bits: int) -> np.ndarray:
+    """Each byte has that many bits. Move every other quad's up beside those of the one before, until bytes are full."""
+    while bits < 8:
+        pairs = quads.view(np.uint64)
+        joined = pairs >> 32 - bits
+        joined |= pairs
+        quads = joined.astype(np.uint32)
+        bits *= 2
+    return quads
 
 
 class CodedWeight:
