@@ -1,16 +1,10 @@
 """Back ends run a Program. Each is imported only if chosen."""
 
 from ..batch import Backend
-from ..options import BackendName, BackendOptions
+from ..options import BackendOptions
 from ..program.program import Program
 from .driver import require_cuda
-from .resources import has_gpu
-
-
-def choose_backend(name: BackendName) -> BackendName:
-    if name != "auto":
-        return name
-    return "cuda" if has_gpu() else "cpu"
+from .resources import choose_backend
 
 
 def create_backend(program: Program, options: BackendOptions) -> Backend:

@@ -8,10 +8,11 @@ import torch
 from ..arithmetic import ceil_div
 from ..batch import Capacity
 from ..errors import StartupError
-from ..options import BackendOptions
+from ..options import BackendName, BackendOptions
 from ..program import int8
 from ..program.program import Program
 from ..program.weight import Weight
+from .cuda.coding import bytes_on_card
 
 GIB = 2**30
 LARGEST_SHARE = 0.75  # of the memory that the weights leave, for one context: buffers and requests need some too
@@ -43,6 +44,12 @@ def has_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.is_available()
 
 
+def choose_backend(name: BackendName) -> BackendName:
+    if name != "auto":
+        return name
+    return "cuda" if has_gpu() else "cpu"
+
+
 def free_memory(device: torch.device, options: BackendOptions) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -56,9 +63,11 @@ def free_memory(device: torch.device, options: BackendOptions) -> int:
 
 
 def bytes_of_weights(program: Program, options: BackendOptions, item_size: int) -> int:
+    backend = choose_backend(options.backend)
+    if backend == "cuda":
+        return bytes_on_card(program, options, item_size)
     bytes_per_weight = int8.BYTES_PER_WEIGHT if options.quantize == "int8" else item_size
-    is_on_cpu = options.backend == "cpu" or (options.backend == "auto" and not has_gpu())
-    keeps_codes = is_on_cpu and item_size < 4  # the other back ends dequantize as they load
+    keeps_codes = backend == "cpu" and item_size < 4  # the reference dequantizes as it loads
 
     def bytes_of(weight: Weight) -> float:
         if weight.parts and keeps_codes:
@@ -68,10 +77,13 @@ def bytes_of_weights(program: Program, options: BackendOptions, item_size: int) 
     return int(sum(map(bytes_of, program.weights)))
 
 
-def check_weights_fit(weight_bytes: int, free_bytes: int, options: BackendOptions) -> None:
+def check_weights_fit(weight_bytes: int, free_bytes: int, program: Program, options: BackendOptions) -> None:
     if weight_bytes < free_bytes:
         return
-    remedy = "--quantize int8, which halves them" if options.quantize == "none" else "a smaller model"
+    if any(weight.parts for weight in program.weights):
+        remedy = "a smaller model"
+    else:
+        remedy = "--quantize int4" if options.quantize == "int8" else "--quantize int8, which halves them, or int4"
     raise StartupError(
         f"not enough memory: the weights need {weight_bytes / GIB:.2f} GiB and {free_bytes / GIB:.2f} GiB is free;"
         f" try {remedy}"
@@ -99,7 +111,7 @@ def plan_capacity(
         raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
     weight_bytes = bytes_of_weights(program, options, item_size) + options.later_bytes
     block_bytes = block_bytes or item_size * block_size * max(program.cache_width, 1)
-    check_weights_fit(weight_bytes + block_bytes, free_bytes, options)
+    check_weights_fit(weight_bytes + block_bytes, free_bytes, program, options)
 
     blocks_that_fit = (free_bytes - weight_bytes) // block_bytes
     blocks_in_context = ceil_div(context, block_size)

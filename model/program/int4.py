@@ -13,7 +13,7 @@ from .program import Program
 from .quantized import Format, Quantized, QuantizedPart
 from .weight import Weight
 
-# The feed-forward layers' first products are about half of a model, and lose the least by rounding. The head loses most.
+# The feed-forward layers' first products are about half of a model. A bit counts for most in the output head.
 WIDENING_BITS = 4
 USUAL_BITS = 5
 HEAD_BITS = 6

@@ -47,19 +47,33 @@ class Quantized(NamedTuple):
     offsets: Tensor | None = None  # [row, span]
     offset_multipliers: Tensor | None = None  # int8 [row, group]
 
+    def to(self, device: torch.device) -> Quantized:
+        optional = self.multipliers, self.offsets, self.offset_multipliers
+        moved = [None if tensor is None else tensor.to(device) for tensor in optional]
+        return Quantized(self.format, self.codes.to(device), self.scales.to(device), *moved)
+
+    def levels(self) -> Tensor:
+        """uint8 [row, depth]"""
+        table = self.format.table
+        return self.codes if table is None else self.codes.new_tensor(table)[self.codes.int()]
+
     def group_scales(self) -> Tensor:
         """[row, group]: each scale times its multiplier."""
         return self._by_group(self.scales, self.multipliers)
+
+    def group_offsets(self) -> Tensor:
+        """[row, group]: each offset times its multiplier."""
+        offsets = torch.zeros_like(self.scales) if self.offsets is None else self.offsets
+        return self._by_group(offsets, self.offset_multipliers)
 
     def dequantize(self) -> Tensor:
         """In float32."""
         form = self.format
         depth = self.codes.shape[1]
-        levels = self.codes if form.table is None else torch.tensor(form.table)[self.codes.long()]
-        groups = F.pad(levels.float() - form.zero, (0, -depth % form.group)).unflatten(1, (-1, form.group))
+        groups = F.pad(self.levels().float() - form.zero, (0, -depth % form.group)).unflatten(1, (-1, form.group))
         groups *= self.group_scales()[..., None]
         if self.offsets is not None:
-            groups += self._by_group(self.offsets, self.offset_multipliers)[..., None]
+            groups += self.group_offsets()[..., None]
         return groups.flatten(1)[:, :depth]
 
     def _by_group(self, floats: Tensor, multipliers: Tensor | None) -> Tensor:

@@ -5,8 +5,15 @@ from dataclasses import replace
 import torch
 
 from ...model.architectures.build import build_program
-from ...model.backends import choose_backend, create_backend
-from ...model.backends.resources import available_cores, bytes_of_weights, check_weights_fit, free_memory, has_gpu
+from ...model.backends import create_backend
+from ...model.backends.resources import (
+    available_cores,
+    bytes_of_weights,
+    check_weights_fit,
+    choose_backend,
+    free_memory,
+    has_gpu,
+)
 from ...model.batch import Backend
 from ...model.checkpoint.config import read_config
 from ...model.checkpoint.gguf.model import GgufModel
@@ -75,7 +82,7 @@ def rehearse(sources: list[Source], options: BackendOptions) -> None:
     checkpoints = [stand_in_for(source.folder) for source in sources]
     programs = [build_program(checkpoint, options.max_context, options.quantize) for checkpoint in checkpoints]
     device = torch.device("cuda") if options.backend != "cpu" and has_gpu() else cpu
-    check_weights_fit(weight_bytes(programs, options), free_memory(device, options), options)
+    check_weights_fit(weight_bytes(programs, options), free_memory(device, options), programs[0], options)
 
 
 def stand_in_for(folder: ModelFiles) -> Checkpoint:

@@ -95,7 +95,9 @@ def test_a_model_that_overflows_float16_never_gets_it(name, stored):
     program, options = build_program(Checkpoint(tiny(name, stored))), BackendOptions(max_context=64)
     for card in compile_for_card.CARDS.values():
         dtype = choose_dtype(program, options, card)
-        memory = Memory(program, choose_capacity(program, options, dtype, 1 << 30), dtype, False, torch.device("meta"))
+        memory = Memory(
+            program, choose_capacity(program, options, dtype, 1 << 30), dtype, options, torch.device("meta")
+        )
         assert torch.float16 not in {dtype, memory.cache.dtype, *(each.dtype for each in memory.buffers.values())}
         assert (dtype == torch.bfloat16) == (stored == torch.bfloat16 and card.capability >= 80)
 

@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,8 +24,10 @@ from redpoll.model.backends.cuda.launch import Card
 from redpoll.model.backends.cuda.lowering.step import Lowering
 from redpoll.model.backends.cuda.memory import Memory
 from redpoll.model.backends.cuda.tiles import Tiling
+from redpoll.model.checkpoint.gguf.blocks import BLOCK_TYPES
 from redpoll.model.checkpoint.reader import RandomCheckpoint
 from redpoll.model.options import BackendOptions
+from redpoll.model.program.quantized import QuantizedPart
 from redpoll.server.cli.bench.engine import shapes
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -64,6 +67,9 @@ END_BUCKETS = [1, 2048]
 # A config, the back end's options, and the buckets. The safe tiles are compiled too, for those that have every bucket.
 CASES = {name: (config, {}, EVERY_BUCKET) for name, config in shapes().items()} | {
     "int8": (shapes()["llama-3.2-1b"], {"quantize": "int8"}, EVERY_BUCKET),
+    "Q4_K": (shapes()["llama-3.2-1b"] | {"stored_as": "Q4_K"}, {}, SOME_BUCKETS),
+    **{kind: (QWEN3 | {"stored_as": kind}, {}, END_BUCKETS) for kind in ("Q2_K", "Q5_0", "IQ4_NL")},
+    "int4": (shapes()["llama-3.2-1b"], {"quantize": "int4"}, END_BUCKETS),
     "qwen3, float32": (QWEN3, {"dtype": "float32"}, END_BUCKETS),
     "qwen3-30b": (QWEN3_30B, {}, SOME_BUCKETS),
     "mixtral, int8": (SMOL | {"model_type": "mixtral"}, {"quantize": "int8"}, END_BUCKETS),
@@ -89,11 +95,22 @@ def compiled(launch):
     return launch.kernel.warmup(grid=launch.grid, **launch.arguments)
 
 
+class StandIn(RandomCheckpoint):
+    """Its matrices are said to be of the GGUF type that `stored_as` names, if the config has that."""
+
+    def matrix(self, name, width, depth, transposed=False):
+        weight = super().matrix(name, width, depth, transposed)
+        if kind := self.config.get("stored_as"):
+            return replace(weight, dtype=torch.float16, parts=(QuantizedPart(BLOCK_TYPES[kind].format, width, None),))
+        return weight
+
+
 def memory_for(card, config, options):
-    program = build_program(RandomCheckpoint(config | {"num_hidden_layers": 2, "n_layer": 2}, torch.device("cpu")))
+    checkpoint = StandIn(config | {"num_hidden_layers": 2, "n_layer": 2}, torch.device("cpu"))
+    program = build_program(checkpoint, quantize=options.quantize)
     dtype = choose_dtype(program, options, card)
     capacity = choose_capacity(program, options, dtype, 80 << 30)
-    return Memory(program, capacity, dtype, options.quantize == "int8", torch.device("meta"))
+    return Memory(program, capacity, dtype, options, torch.device("meta"))
 
 
 def form_of(launch):

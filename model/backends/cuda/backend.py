@@ -43,7 +43,7 @@ class CudaBackend:
         # The interpreter would take minutes over it, and its tests do this check themselves.
         check = None if is_interpreted else SelfCheck.of(program, self.capacity, device, options.quantize)
 
-        self.memory = Memory(program, self.capacity, dtype, quantized=options.quantize == "int8", device=device)
+        self.memory = Memory(program, self.capacity, dtype, options, device)
         self.memory.load_weights()
         self.cache = self.memory.cache
         self.card = card

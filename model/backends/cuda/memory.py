@@ -7,12 +7,14 @@ import torch
 
 from ...arithmetic import round_up
 from ...batch import Capacity
+from ...options import BackendOptions
 from ...program.ops import Attend, Experts, Linear, Op, Select, Value, inputs
 from ...program.program import Program
 from ...program.weight import Weight
 from ..progress import with_progress
+from .coding import choose_coding, stacks_of
 from .kernels import functions
-from .kernels.weights import CardWeight
+from .packing import CardWeight
 from .staging import RESULT, Layout, words_in
 
 BLOCK_SIZE = functions.BLOCK_SIZE.value
@@ -26,14 +28,14 @@ class Memory:
     """Its addresses never change, so that graphs can hold them."""
 
     def __init__(
-        self, program: Program, capacity: Capacity, dtype: torch.dtype, quantized: bool, device: torch.device
+        self, program: Program, capacity: Capacity, dtype: torch.dtype, options: BackendOptions, device: torch.device
     ) -> None:
         """`dtype` is that of the products' operands."""
         self.program = program
         self.capacity = capacity
         self.dtype = dtype
         self.device = device
-        self.weights = self._allocate_weights(torch.int8 if quantized else dtype)
+        self.weights = self._allocate_weights(options)
         self.on_card = cache(lambda tensor: None if tensor is None else tensor.to(device))
         self.rotations = cache(lambda rope: rope.table(capacity.max_context).to(device))
         self.workspaces: dict[object, torch.Tensor] = {}
@@ -74,14 +76,11 @@ class Memory:
             self.workspaces[role, shape] = self._empty(*shape, dtype=dtype).zero_()
         return self.workspaces[role, shape]
 
-    def _allocate_weights(self, dtype: torch.dtype) -> dict[Weight, CardWeight]:
-        # A layer's experts lie end to end, so that one kernel finds them all from the first.
-        stacks = [stack for op in self.program.ops if isinstance(op, Experts) for stack in (op.ups, op.downs)]
-        stacked = {weight for stack in stacks for weight in stack}
-        stacks += [[weight] for weight in self.program.weights if weight not in stacked]
+    def _allocate_weights(self, options: BackendOptions) -> dict[Weight, CardWeight]:
         weights: dict[Weight, CardWeight] = {}
-        for stack in stacks:
-            weights.update(zip(stack, CardWeight.allocate(stack, dtype, self.device), strict=True))
+        for stack in stacks_of(self.program):
+            on_card = CardWeight.allocate(stack, choose_coding(stack, options), self.dtype, self.device)
+            weights.update(zip(stack, on_card, strict=True))
         return weights
 
     def _allocate_buffers(self) -> dict[Value, torch.Tensor]:

@@ -6,16 +6,19 @@ from typing import NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
+from ...arithmetic import round_up
 from ...program.ops import AttentionSpec
-from .kernels.weights import RUN
+from .coding import RUN, SLICE, Coding
 from .launch import AMPERE, HOPPER, INTERPRETER, Card
 from .tasks import NUM_PARTIALS, TaskPlanner
 
 SMALLEST = 16  # side of a tl.dot
+STEP = 64  # along the depth, in a large tile
 BUSY_SHARE = 0.9  # of the card's processors, that a launch should have a program for
 SHARED_SHARE = 0.9  # of a program's shared memory, that the pipeline's stages may take
 LARGE_SHARED_BYTES = 160 << 10  # as on an A100 or H100. Other cards have 99 KiB or less
-WIDE_LOAD_BYTES = 4 * 32 * 16  # by four warps
+WARP_THREADS = 32
+WIDE_LOAD_BYTES = 4 * WARP_THREADS * 16  # by four warps
 STAGE_BYTES = 24 << 10  # with a few of these in flight, a processor takes its share of the memory's bandwidth
 
 
@@ -25,8 +28,12 @@ class ProductShape(NamedTuple):
     depth: int
     gated: bool
     x_size: int  # of an element, in bytes
-    quantized: bool
+    coding: Coding | None
     num_experts: int = 1  # that are likely to be chosen
+
+    @property
+    def least_step(self) -> int:
+        return max(STEP, self.coding.unit_size) if self.coding else STEP
 
 
 class ProductTile(NamedTuple):
@@ -62,23 +69,31 @@ class Tiling:
             shape = shape._replace(rows=1, num_experts=1)
         rows, columns = self._product_sides(shape)
         weight_columns = 2 * columns if shape.gated else columns
-        weight_size = 1 if shape.quantized else self.dtype.itemsize
-        bytes_per_depth = rows * shape.x_size + weight_columns * weight_size
+        weight_size = shape.coding.bytes_in_flight if shape.coding else self.dtype.itemsize
+        bytes_per_depth = rows * shape.x_size + int(weight_columns * weight_size)
 
-        if self.has_tensor_cores:
-            step = RUN.value if shape.quantized else 64
-            while 2 * step * bytes_per_depth <= STAGE_BYTES and shape.depth % (2 * step) == 0:
-                step *= 2
-        elif shape.quantized:
-            step = RUN.value
-        else:  # a trip is unrolled in full, so it is the shortest in which every thread has a wide load
-            step = max(SMALLEST, WIDE_LOAD_BYTES // (min(rows, weight_columns) * weight_size))
+        step = self._product_step(shape, min(rows, weight_columns), bytes_per_depth)
         budget = int(SHARED_SHARE * self.card.shared_bytes)
-        if shape.quantized:  # they may go through shared memory again, once they are unpacked
+        if shape.coding:  # they may go through shared memory again, once they are unpacked
             budget -= step * weight_columns * self.dtype.itemsize
         num_stages = max(1, min(budget // (step * bytes_per_depth), 4))
         num_warps = 8 if rows * weight_columns * step >= 128 * 128 * 64 else 4
+        if shape.coding:  # each thread unpacks whole slices
+            num_warps = min(num_warps, weight_columns * step // (SLICE * WARP_THREADS))
         return ProductTile(rows, columns, step, num_stages, num_warps)
+
+    def _product_step(self, shape: ProductShape, shorter_side: int, bytes_per_depth: int) -> int:
+        if not self.has_tensor_cores:
+            # A trip is unrolled in full, so it is the shortest in which every thread has a wide load.
+            return RUN if shape.coding else max(SMALLEST, WIDE_LOAD_BYTES // (shorter_side * self.dtype.itemsize))
+        depth = round_up(shape.depth, RUN) if shape.coding else shape.depth
+        longest = STAGE_BYTES // bytes_per_depth
+        if shape.coding and self.card.capability > HOPPER:
+            longest = min(longest, 2 * RUN)  # or an RTX 50's compiler spills
+        step = shape.least_step
+        while 2 * step <= longest and depth % (2 * step) == 0:
+            step *= 2
+        return step
 
     def _product_sides(self, shape: ProductShape) -> tuple[int, int]:
         """The largest that still leave a program for each processor."""
@@ -86,8 +101,8 @@ class Tiling:
         rows = min(max(next_power_of_2(shape.rows), SMALLEST), 128 if self.has_tensor_cores else 64)
         if rows <= 2 * SMALLEST or not self.has_tensor_cores:
             weight_columns = 64
-        elif shape.quantized:  # only an H100 has no need to hold a trip's operands in registers
-            weight_columns = 128 if self.card.capability == HOPPER else 64
+        elif shape.coding:  # only an H100 has no need to hold a trip's operands in registers
+            weight_columns = 128 if self.card.capability == HOPPER or shape.least_step == STEP else 64
         else:
             is_deep = shape.depth >= 2048  # else the outputs take much of the time, and the registers
             weight_columns = 256 if is_deep and self.card.shared_bytes >= LARGE_SHARED_BYTES else 128

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from ....model.architectures.build import build_program
-from ....model.backends import choose_backend, create_backend
+from ....model.backends import create_backend
 from ....model.backends.driver import require_cuda
+from ....model.backends.resources import choose_backend
 from ....model.checkpoint.reader import RandomCheckpoint
 from ....model.errors import StartupError
 from ....model.options import BackendOptions

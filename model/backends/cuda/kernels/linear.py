@@ -6,7 +6,7 @@ import triton.language as tl
 from .experts import find_tile
 from .functions import Tensor, activate, below
 from .norm import apply_norm, moments
-from .weights import load_weights, nth_weight
+from .weights import load_weights
 
 # From 64 rows on, an H100 multiplies asynchronously. If the left operand was computed, it is read from registers, and
 # Triton before 3.9 lets the next trip overwrite them. So only the smallest tile may compute its left operand.
@@ -23,7 +23,6 @@ def linear(
     norm_scale: Tensor,
     norm_shift: Tensor,
     weight: Tensor,  # twice as wide if gated
-    weight_scales: Tensor,
     bias: Tensor,
     expert_picks: Tensor,  # if given, a tile's rows are some of one expert's: see experts.py
     expert_counts: Tensor,
@@ -34,7 +33,9 @@ def linear(
     DEPTH: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
     ADDEND_STRIDE: tl.constexpr,
+    CODING: tl.constexpr,  # of the weight, or None
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
@@ -53,10 +54,7 @@ def linear(
         expert, tile, num_rows = find_tile(expert_counts, tile, ROWS, PADDED_EXPERTS)
         if num_rows == 0:
             return
-        values_start, scales_start = nth_weight(weight_scales, expert, WEIGHT_WIDTH, DEPTH)
-        weight += values_start
-        if weight_scales is not None:
-            weight_scales += scales_start
+        weight += expert.to(tl.int64) * (WEIGHT_WIDTH * WEIGHT_STRIDE)
     rows = tile * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     in_rows = rows < num_rows
@@ -75,6 +73,7 @@ def linear(
     lanes = tl.program_id(1) * (HALVES * COLUMNS) + tl.arange(0, HALVES * COLUMNS)
     weight_columns = lanes // HALVES + lanes % HALVES * WIDTH
     in_weight = below(lanes, WEIGHT_WIDTH, HALVES * COLUMNS)
+    weight += weight_columns.to(tl.int64) * WEIGHT_STRIDE
     y = tl.zeros((ROWS, HALVES * COLUMNS), tl.float32)
     for start in range(0, DEPTH, STEP):
         k = start + tl.arange(0, STEP)[None, :]
@@ -82,7 +81,7 @@ def linear(
         left = tl.load(x + k, in_rows & in_depth, 0.0)
         if norm_scale is not None:
             left = apply_norm(left, mean, inverse_deviation, norm_scale, norm_shift, k, in_depth)
-        right = load_weights(weight, weight_scales, weight_columns, in_weight, start, STEP, WEIGHT_WIDTH, DEPTH, DTYPE)
+        right = load_weights(weight, in_weight, start, STEP, DEPTH, CODING, DTYPE)
         y = tl.dot(left.to(DTYPE), tl.trans(right), y, input_precision="ieee")
 
     if bias is not None:

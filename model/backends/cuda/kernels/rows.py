@@ -6,15 +6,17 @@ PADDED is WIDTH, rounded up to a power of two.
 import triton
 import triton.language as tl
 
+from .. import coding
 from .functions import BLOCK_SIZE, Tensor, activate, block_of
-from .weights import RUN, load_weights
+from .weights import load_weights
+
+RUN = tl.constexpr(coding.RUN)
 
 
 @triton.jit
 def embed(
     out: Tensor,
     token_table: Tensor,
-    token_scales: Tensor,
     position_table: Tensor,
     history: Tensor,  # each cache slot's token
     drawn_tokens: Tensor,  # the previous step's, DRAWN_STRIDE apart
@@ -23,7 +25,8 @@ def embed(
     table_starts: Tensor,
     block_tables: Tensor,
     DRAWN_STRIDE: tl.constexpr,
-    VOCAB: tl.constexpr,
+    TOKEN_TABLE_STRIDE: tl.constexpr,
+    CODING: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -39,8 +42,8 @@ def embed(
         STEP: tl.constexpr = PADDED if PADDED > RUN else RUN
         columns = tl.arange(0, STEP)[None, :]
         inside = columns < WIDTH
-        own_token = tl.full((1,), token, tl.int32)
-        x = load_weights(token_table, token_scales, own_token, own_token < VOCAB, 0, STEP, VOCAB, WIDTH, tl.float32)
+        own_row = token_table + tl.full((1,), token, tl.int64) * TOKEN_TABLE_STRIDE
+        x = load_weights(own_row, tl.full((1,), True, tl.int1), 0, STEP, WIDTH, CODING, tl.float32)
         if position_table is not None:
             x += tl.load(position_table + position * WIDTH + columns, inside)
         tl.store(out + row * OUT_STRIDE + columns, x, inside)

@@ -137,14 +137,14 @@ class ProductLowering:
         **options: Any,
     ) -> Launch:
         """At most `num_experts` share the rows. `options` give x, and replace the kernel's plain arguments."""
-        values, scales = self.memory.weights[weight]
+        values, coding = self.memory.weights[weight]
         shape = ProductShape(
             rows=cdiv(num_rows, num_experts),
             width=weight.width // 2 if gated else weight.width,
             depth=weight.depth,
             gated=gated,
             x_size=options["x"].itemsize,
-            quantized=scales is not None,
+            coding=coding,
             num_experts=num_experts,
         )
         tile = self.tiling.product(shape)
@@ -166,8 +166,8 @@ class ProductLowering:
             linear.linear,
             (most_row_tiles, cdiv(shape.width, tile.columns)),
             **matrix("out", out),
-            weight=values,
-            weight_scales=scales,
+            **matrix("weight", values),
+            CODING=coding,
             num_rows=num_rows,
             WIDTH=shape.width,
             DEPTH=weight.depth,

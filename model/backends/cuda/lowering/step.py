@@ -9,7 +9,7 @@ from ..launch import Launch
 from ..memory import Memory
 from ..staging import RESULT, word_of
 from ..tiles import Tiling
-from .arguments import matrices, row_size, step_inputs
+from .arguments import matrices, matrix, row_size, step_inputs
 from .attention import AttentionLowering
 from .products import ProductLowering
 
@@ -61,14 +61,13 @@ class Lowering:
             rows.embed,
             (num_rows,),
             **matrices(memory, out=op.out),
-            token_table=table.values,
-            token_scales=table.scales,
+            **matrix("token_table", table.values),
+            CODING=table.coding,
             position_table=memory.on_card(op.positions),
             history=memory.history,
             drawn_tokens=memory.results[:, word_of(RESULT, "token")],
             DRAWN_STRIDE=memory.results.stride(0),
             **step_inputs(memory, "tokens", "positions", "table_starts", "block_tables"),
-            VOCAB=op.tokens.width,
             **row_size(op.out.width),
         )
 
