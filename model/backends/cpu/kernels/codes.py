@@ -28,7 +28,6 @@ from ..simd.codes import (
 from ..simd.pointers import NULL, Bytes, Floats, Longs, as_bytes, as_floats, as_halves, prefetch_near
 from ..simd.records import Record, reader_of
 from ..simd.target import LANES, TILE_ROWS
-from ..simd.tiles import load_tile, store_tile
 from ..simd.vectors import Vector, largest, load, maximum, splat, store, total
 from .functions import first_lanes
 from .tiles import STRIP, RowCount, for_rows_up_to
@@ -38,7 +37,7 @@ CHUNK_SLICES = CHUNK // SLICE
 PREFETCH_BYTES = 12 << 10  # how far ahead: it must stay in the first-level cache until it is used
 MOST_BLOCK_ROWS = 12 * TILE_ROWS  # of one task, whose sums are all kept until its end
 CODINGS = [Coding(4), Coding(6, group=SLICE // 2), Coding(5), Coding(8), Coding(4, has_table=True)]
-MOST_ROWS = TILE_ROWS // 2  # at once, because each has its sums both in integers and in floats
+MOST_ROWS = 6  # at once. Their integer sums just fit in 16 registers
 FACTOR_FLOATS = 2 * LANES * CHUNK // (SLICE // 2)  # of one chunk's scales and offsets
 LINE_BYTES = 64
 ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
@@ -143,17 +142,15 @@ def chunk_adder(coding: Coding) -> Any:
         pace: int,
     ) -> None:
         """Add to rows of y that are STRIP apart. With each slice, prefetch the next `pace` bytes from `ahead` on."""
-        sums = load_tile(rows, y, STRIP)
         spacing = pace // num_prefetches
         for _ in range(num_slices):
             for line in range(num_prefetches):
                 prefetch_near(ahead + line * spacing)
-            sums = add_slice(sums, slices, table, factors, x)
+            add_slice(rows, slices, table, factors, x, y, STRIP)
             slices += slice_bytes
             factors += factor_floats
             x += x_stride
             ahead += pace
-        store_tile(y, STRIP, sums)
 
     return for_rows_up_to(MOST_ROWS, add_chunk)
 

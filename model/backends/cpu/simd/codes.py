@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
+from numba import types
 from numba.extending import intrinsic
 
 from .codegen import FLOATS, I8, I16, I32, I64, INTS, Definition, broadcast, call, define, multiply_add, shuffle
@@ -46,35 +47,35 @@ class Coding(NamedTuple):
 
 
 def slice_adder(coding: Coding) -> Any:
-    """Make `add_slice(tile, codes, table, factors, x)`, which adds a slice's products to each row of the tile.
+    """Make `add_slice(rows, codes, table, factors, x, y, y_stride)`, which adds a slice's products to each row of y.
 
-    `factors` has a Vector of scales and one of offsets for each group. The rows of `x` are SLICE_FLOATS apart.
+    `rows` is a tuple of that length. `factors` has a Vector of scales and one of offsets for each group. The rows of
+    `x` are SLICE_FLOATS apart.
     """
     groups = SLICE // coding.group
     largest_level = 255 if coding.has_table else 2**coding.bits - 1
 
     @intrinsic
-    def add_slice(_: Any, tile: Any, codes: Any, table: Any, factors: Any, x: Any) -> Definition:
-        def emit(b: Any, totals: Any, codes: Any, table: Any, factors: Any, x: Any) -> Any:
+    def add_slice(_: Any, rows: Any, codes: Any, table: Any, factors: Any, x: Any, y: Any, y_stride: Any) -> Definition:
+        def emit(b: Any, _: Any, codes: Any, table: Any, factors: Any, x: Any, y: Any, y_stride: Any) -> None:
             def activation(row: int, at: int) -> Any:
                 return b.gep(x, [I64(row * SLICE_FLOATS + at)], inbounds=True)
 
             for group in range(groups):
-                sums = _Sums(b, tile.count, largest_level)
+                sums = _Sums(b, rows.count, largest_level)
                 for quad in range(group * QUADS // groups, (group + 1) * QUADS // groups):
                     levels = [_levels(b, coding, codes, table, quad, half) for half in range(2)]
                     sums.add(levels, lambda row, quad=quad: _load(b, activation(row, quad), I32))  # type: ignore[misc]
                 scales, offsets = (_load(b, b.gep(factors, [I64((2 * group + n) * LANES)]), FLOATS) for n in range(2))
                 sum_at = SUM_AT if groups == 1 else HALF_SUMS_AT + group
-                for row in range(tile.count):
+                for row in range(rows.count):
                     scaled = b.fmul(b.sitofp(sums.of(row), FLOATS), scales)
                     shifted = multiply_add(b, offsets, broadcast(b, b.load(activation(row, sum_at))), scaled)
                     row_scale = broadcast(b, b.load(activation(row, SCALE_AT)))
-                    total = multiply_add(b, shifted, row_scale, b.extract_value(totals, row))
-                    totals = b.insert_value(totals, total, row)
-            return totals
+                    total = b.bitcast(b.gep(y, [b.mul(y_stride, I64(row))], inbounds=True), FLOATS.as_pointer())
+                    b.store(multiply_add(b, shifted, row_scale, b.load(total, align=4)), total, align=4)
 
-        return define(tile, [tile, codes, table, factors, x], emit)
+        return define(types.void, [rows, codes, table, factors, x, y, types.int64], emit)
 
     return add_slice
 
@@ -143,7 +144,8 @@ class _Sums:
             for half in range(2):
                 if HAS_VNNI:
                     name = f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}"
-                    self.sums[row, half] = call(b, name, REGISTER, self.sums[row, half], levels[half], activations)
+                    sums = call(b, name, REGISTER, self.sums[row, half], levels[half], activations)
+                    self.sums[row, half] = sums if IS_WIDE else _in_order(b, sums)
                 elif HAS_BYTE_PRODUCTS:
                     self._add_pairs(row, half, levels[half], activations)
                 else:
@@ -167,9 +169,7 @@ class _Sums:
             operands = b.bitcast(digit, REGISTER_OF_BYTES), b.bitcast(activations, REGISTER_OF_BYTES)
             pairs = call(b, name, REGISTER_OF_SHORTS, *operands)
             if (row, half, worth) in self.pending:
-                # It never saturates. But LLVM would reorder plain adds, and run out of registers.
-                add = f"llvm.sadd.sat.v{REGISTER_OF_SHORTS.count}i16"
-                pairs = call(b, add, REGISTER_OF_SHORTS, self.pending[row, half, worth], pairs)
+                pairs = _in_order(b, b.add(self.pending[row, half, worth], pairs))
             self.pending[row, half, worth] = pairs
 
     def _widen(self) -> None:
@@ -179,6 +179,11 @@ class _Sums:
             self.sums[row, half] = self.b.add(self.sums[row, half], quads)
         self.pending.clear()
         self.num_pending = 0
+
+
+def _in_order(b: Any, register: Any) -> Any:
+    """The same value, which LLVM must now have worked out. It would else go row by row, and run out of registers."""
+    return b.asm(ir.FunctionType(register.type, [register.type]), "", "=v,0", [register], side_effect=True)
 
 
 def _plain_products(b: Any, levels: Any, activations: Any) -> Any:
