@@ -101,6 +101,8 @@ class Rows:
         if not 0 < top_k <= len(ups):
             raise StartupError(f"{top_k} of {len(ups)} experts cannot be chosen")
         check_width(scores, len(ups))
+        ups = [weight.in_plain_order() for weight in ups]
+        downs = [weight.in_plain_order() for weight in downs]
         op = Experts(self._output(), self.value, scores.unsliced().value, ups, downs, top_k, renormalized, activation)
         return self.builder.record(op)
 
@@ -127,7 +129,7 @@ class ProgramBuilder:
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Rows:
         position_table = positions.read().to(torch.float32, copy=True) if positions else None
-        return self.record(Embed(Value(tokens.depth), tokens, position_table))
+        return self.record(Embed(Value(tokens.depth), tokens.in_plain_order(), position_table))
 
     def attention(self, queries: Rows, keys: Rows, values: Rows, spec: AttentionSpec) -> Rows:
         """Causal self-attention, in a new layer of the cache."""

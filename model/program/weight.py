@@ -22,15 +22,21 @@ class Weight:
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]  # [width, depth]
     parts: tuple[QuantizedPart, ...] = ()  # if all of it is stored quantized. `read` then gives the same in float32
+    input_order: torch.Tensor | None = None  # int32: the input that each code of a part's row is for, if not its own
 
     @staticmethod
-    def quantized(part: QuantizedPart, depth: int, dtype: torch.dtype) -> Weight:
+    def quantized(
+        part: QuantizedPart, depth: int, dtype: torch.dtype, input_order: torch.Tensor | None = None
+    ) -> Weight:
         """`dtype` is the one that the model was trained in, as far as that is known."""
 
-        def read() -> torch.Tensor:
-            return read_by_rows(lambda start, end: part.read(start, end).dequantize(), part.width, depth)
+        places = None if input_order is None else input_order.argsort()
 
-        return Weight(part.width, depth, dtype, read, (part,))
+        def rows(start: int, end: int) -> torch.Tensor:
+            values = part.read(start, end).dequantize()
+            return values if places is None else values.index_select(1, places)
+
+        return Weight(part.width, depth, dtype, lambda: read_by_rows(rows, part.width, depth), (part,), input_order)
 
     @staticmethod
     def stack(*weights: Weight) -> Weight:
@@ -39,9 +45,16 @@ class Weight:
         if len(weights) == 1:
             return first
         width = sum(weight.width for weight in weights)
-        is_quantized = all(weight.parts for weight in weights)
-        parts = tuple(part for weight in weights for part in weight.parts) if is_quantized else ()
-        return replace(first, width=width, read=lambda: torch.cat([weight.read() for weight in weights]), parts=parts)
+        stacked = Weight(width, first.depth, first.dtype, lambda: torch.cat([weight.read() for weight in weights]))
+        if not all(weight.parts and weight._has_order_of(first) for weight in weights):
+            return stacked
+        parts = tuple(part for weight in weights for part in weight.parts)
+        return replace(stacked, parts=parts, input_order=first.input_order)
+
+    def _has_order_of(self, other: Weight) -> bool:
+        if self.input_order is None or other.input_order is None:
+            return self.input_order is other.input_order
+        return torch.equal(self.input_order, other.input_order)
 
     @property
     def size(self) -> int:
@@ -49,7 +62,11 @@ class Weight:
 
     def transformed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
         """The same, passed through `change` as it is read. The shape must stay, and it is no longer quantized."""
-        return replace(self, read=lambda: change(self.read()), parts=())
+        return replace(self, read=lambda: change(self.read()), parts=(), input_order=None)
+
+    def in_plain_order(self) -> Weight:
+        """For an op that cannot reorder its inputs. If they would need it, this is no longer quantized."""
+        return self if self.input_order is None else self.transformed(lambda matrix: matrix)
 
     def read_as(self, dtype: torch.dtype) -> torch.Tensor:
         tensor = self.read()

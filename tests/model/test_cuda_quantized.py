@@ -10,7 +10,7 @@ from redpoll.model.backends.resources import bytes_of_weights
 from redpoll.model.checkpoint.gguf.blocks import BLOCK_TYPES
 from redpoll.model.options import BackendOptions
 from redpoll.model.program import int8
-from redpoll.model.program.ops import Activation
+from redpoll.model.program.ops import Activation, Norm
 from redpoll.model.program.quantized import Format
 from redpoll.model.program.weight import Weight
 from support.quantized import FORMATS, ROWS, Compiled, assert_close, plain, random_quantized
@@ -83,6 +83,20 @@ def test_a_product_of_several_formats_takes_one_that_holds_them_all(names, bits)
     product = compiled(x, write)
     assert coding_of(product, weight).bits == bits
     assert_close(product(), F.silu(gate) * up, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("form", "quantize"), [(CODED["Q4_0"], "none"), (Format(4, 8, 8), "int8")], ids=["kept", "int8"]
+)
+@pytest.mark.parametrize("num_rows", [2, ROWS])
+def test_a_product_may_take_its_inputs_in_another_order(form, quantize, num_rows):
+    weight = random_quantized(form, 64, 160, input_order=torch.randperm(160).int())
+    x, scale, shift = torch.randn(ROWS, 160), torch.rand(160) + 0.5, torch.randn(160)
+    product = compiled(
+        plain(x), lambda rows: rows.normalize(Norm(scale, shift, 1e-5)).linear(weight), quantize=quantize
+    )
+    assert coding_of(product, weight).bits == (8 if quantize == "int8" else 4)
+    assert_close(product(range(num_rows)), F.layer_norm(x[:num_rows], [160], scale, shift) @ weight.read().T, 2e-2)
 
 
 def test_experts_may_be_quantized_behind_a_router_that_is_not():

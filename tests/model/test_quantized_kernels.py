@@ -9,7 +9,7 @@ from redpoll.model.arithmetic import ceil_div
 from redpoll.model.backends.resources import bytes_of_weights
 from redpoll.model.checkpoint.gguf.blocks import BLOCK_TYPES
 from redpoll.model.options import BackendOptions
-from redpoll.model.program.ops import Activation
+from redpoll.model.program.ops import Activation, Norm
 from redpoll.model.program.quantized import Format, Quantized, QuantizedPart
 from redpoll.model.program.weight import Weight
 from support.engines import load, prompt_logprobs
@@ -93,6 +93,22 @@ def test_a_gated_product_may_mix_formats(widths, is_coded):
     assert_close(product(), F.silu(gate) * up, 1e-3)
 
 
+@pytest.mark.parametrize("depth", [80, 320])
+@pytest.mark.parametrize("is_shared", [True, False], ids=["one order", "two orders"])
+def test_a_product_may_take_its_inputs_in_another_order(depth, is_shared):
+    def write(rows):
+        return rows.normalize(Norm(scale, None, 0.0)).linear(weight)
+
+    first, second = (torch.randperm(depth).int() for _ in range(2))
+    orders = [first, first.clone() if is_shared else second]
+    weight = Weight.stack(*(random_quantized(FORMATS["4 bits"], 64, depth, input_order=each) for each in orders))
+    x, scale = torch.randn(ROWS, depth), torch.rand(depth) + 0.5
+    product = Compiled(plain(x), write)
+    assert (weight in product.coded) == is_shared
+    assert_close(product(), F.rms_norm(x, [depth], scale) @ weight.read().T, 1e-2)
+    assert torch.equal(product(range(3)), product()[:3])
+
+
 def test_experts_may_be_quantized_behind_a_router_that_is_not():
     def write(rows):
         return rows.experts(rows.linear(router), ups, downs, top_k=2, renormalized=True, activation=Activation.SILU)
@@ -161,7 +177,9 @@ def test_a_gguf_model_is_near_the_reference(name, kind):
     assert_near_the_reference(quantized_gguf(name, kind))
 
 
-@pytest.mark.parametrize(("name", "quantizer"), [("qwen2", Awq()), ("gpt2", Gptq(sym=False, bits=8))])
+@pytest.mark.parametrize(
+    ("name", "quantizer"), [("qwen2", Awq()), ("gpt2", Gptq(sym=False, bits=8)), ("llama2", Gptq(desc_act=True))]
+)
 def test_quantized_safetensors_are_near_the_reference(tmp_path, name, quantizer):
     folder, _ = quantized(name, tmp_path, quantizer)
     assert_near_the_reference(folder)

@@ -59,8 +59,6 @@ INTEGERS = {
     "int4 in bytes": CompressedTensors("naive-quantized", num_bits=4, strategy="channel", symmetric=False),
 }
 OTHERS = {
-    "gptq, desc_act": Gptq(desc_act=True),
-    "gptq, desc_act, asymmetric": Gptq(desc_act=True, sym=False),
     "fp8, by tensor": CompressedTensors("float-quantized", type="float"),
     "fp8, by channel": CompressedTensors("float-quantized", type="float", strategy="channel"),
     "fp8, ragged blocks": CompressedTensors(
@@ -108,6 +106,25 @@ def test_integers_stay_quantized_with_their_exact_values(tmp_path, kind):
         assert int(rows.codes.max()) < 2**part.format.bits
         assert (rows.offsets is not None) == part.format.has_offsets
         assert all(tensor.is_contiguous() for tensor in rows[1:] if tensor is not None)
+
+
+@pytest.mark.parametrize("sym", [True, False])
+def test_groups_out_of_order_stay_quantized_with_an_order_for_their_inputs(tmp_path, sym):
+    values = one_matrix(tmp_path, Gptq(desc_act=True, sym=sym))
+    weight = weight_in(tmp_path)
+    assert torch.equal(weight.read(), values)
+    [part] = weight.parts
+    assert torch.equal(part.read(3, 70).dequantize(), values[3:70, weight.input_order])
+
+
+def test_groups_of_unlike_sizes_are_read_as_floats(tmp_path):
+    values = one_matrix(tmp_path, Gptq())
+    groups = torch.arange(DEPTH, dtype=torch.int32) // 32
+    groups[0] = 1
+    rewrite(tmp_path, {f"{UP}.g_idx": groups})
+    weight = weight_in(tmp_path)
+    assert not weight.parts
+    assert torch.equal(weight.read()[:, 1:], values[:, 1:])
 
 
 @pytest.mark.parametrize("kind", OTHERS)
@@ -175,6 +192,7 @@ def test_threads_read_rows_without_opening_the_file_for_each(tmp_path, monkeypat
         ("gpt2", Gptq(sym=False), PROJECTIONS),
         ("neox", Gptq(), rf"{PROJECTIONS}|embed_out"),
         ("mixtral", Awq(), PROJECTIONS),
+        ("mixtral", Gptq(desc_act=True), PROJECTIONS),
         ("qwen2-moe", Gptq(bits=8), rf"{PROJECTIONS}|.*gate"),
         ("qwen3-moe", FP8_BLOCKS, PROJECTIONS),
         ("gemma3-vision", PACKED, PROJECTIONS),

@@ -69,6 +69,11 @@ CASES = {name: (config, {}, EVERY_BUCKET) for name, config in shapes().items()} 
     "int8": (shapes()["llama-3.2-1b"], {"quantize": "int8"}, EVERY_BUCKET),
     "Q4_K": (shapes()["llama-3.2-1b"] | {"stored_as": "Q4_K"}, {}, SOME_BUCKETS),
     **{kind: (QWEN3 | {"stored_as": kind}, {}, END_BUCKETS) for kind in ("Q2_K", "Q5_0", "IQ4_NL")},
+    "gptq": (
+        SMOL | {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True}},
+        {},
+        [1],
+    ),
     "int4": (shapes()["llama-3.2-1b"], {"quantize": "int4"}, END_BUCKETS),
     "qwen3, float32": (QWEN3, {"dtype": "float32"}, END_BUCKETS),
     "qwen3-30b": (QWEN3_30B, {}, SOME_BUCKETS),

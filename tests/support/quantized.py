@@ -26,7 +26,7 @@ FORMATS = {
 }
 
 
-def random_quantized(form, width, depth, largest=False):
+def random_quantized(form, width, depth, largest=False, input_order=None):
     """With `largest`, every code is."""
     codes = torch.randint(2**form.bits - 1 if largest else 0, 2**form.bits, (width, depth), dtype=torch.uint8)
     size = 0.3 / (255 if form.table else 2**form.bits)
@@ -48,7 +48,7 @@ def random_quantized(form, width, depth, largest=False):
     def read(start, end):
         return Quantized(form, *(each if each is None else each[start:end] for each in tensors))
 
-    return Weight.quantized(QuantizedPart(form, width, read), depth, torch.float16)
+    return Weight.quantized(QuantizedPart(form, width, read), depth, torch.float16, input_order)
 
 
 def plain(tensor):

@@ -24,6 +24,7 @@ from .kernels.tiles import STRIP
 from .lowering import Lowering, stride_of
 from .memory import allocate
 from .packing import PackedWeights
+from .simd.codes import SLICE
 from .simd.pointers import NULL, Pointer
 from .simd.target import IS_SUPPORTED, LANES
 from .table import as_array
@@ -159,7 +160,8 @@ def choose_weight_dtype(options: BackendOptions) -> torch.dtype:
 def plan_scratch(program: Program, context: int) -> tuple[int, int]:
     """Where a thread's own copy of a product's input starts, and how many floats the thread needs for any op."""
     deepest = round_up(max(weight.depth for weight in program.weights), GROUP)
-    private_input_at = max(deepest, MOST_BLOCK_ROWS * STRIP + FACTOR_FLOATS)  # past a normed row, or a task's sums
+    # It lies past a normed row and a reordered slice of it, or past a task's sums and factors.
+    private_input_at = max(deepest + SLICE, MOST_BLOCK_ROWS * STRIP + FACTOR_FLOATS)
     for_products = private_input_at + FEW_ROWS * deepest
     for_attention = [attention.scratch_size(context, spec.head_size) for spec in program.cache_layers]
     for_sampler = sampling.SCRATCH_ROWS * stride_of(program.output.width)

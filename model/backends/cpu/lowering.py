@@ -222,6 +222,7 @@ class Lowering:
             # A group of int8 weights may have twice the usual norm.
             target_norm=ACTIVATION_NORM if has_low_bytes else ACTIVATION_NORM // 2,
             for_codes=for_codes,
+            order=Pointer.to(weight.input_order) if for_codes else NULL,
             y=self._temporary("quantized", ceil_div(width, group) * group_floats, rows).start,
             group_stride=rows * group_floats,
         )

@@ -92,6 +92,8 @@ def output_sizes(weight: Weight, inputs: Tensor) -> Tensor:
     if not weight.parts:
         return torch.cat([(rows * inputs).norm(dim=1) for rows in weight.read().split(ROWS_AT_ONCE)])
     # A group's scale says how large its weights are, with no need to dequantize them.
+    if weight.input_order is not None:
+        inputs = inputs[weight.input_order]
     sizes = []
     for part in weight.parts:
         form = part.format

@@ -19,6 +19,7 @@ INT8_FORMAT = Format(bits=INT8.bits, group=INT8.group, span=INT8.group, zero=INT
 class CardWeight(NamedTuple):
     values: torch.Tensor  # [column, depth], or [column, word] if it has a coding
     coding: Coding | None
+    is_own_coding: bool  # or else it is read as floats, which any coding then rounds
 
     @staticmethod
     def allocate(
@@ -28,7 +29,8 @@ class CardWeight(NamedTuple):
         depth = stack[0].depth
         shape = len(stack), stack[0].width, coding.layout(depth).size if coding else depth
         memory = torch.empty(shape, dtype=torch.int32 if coding else dtype, device=device)
-        return [CardWeight(values, coding) for values in memory]
+        is_own_coding = coding is not None and coding == own_coding(stack)
+        return [CardWeight(values, coding, is_own_coding) for values in memory]
 
     def load(self, weight: Weight) -> None:
         if self.coding is None:
@@ -43,7 +45,7 @@ class CardWeight(NamedTuple):
     def _read_quantized(self, weight: Weight) -> Iterator[Quantized]:
         device = self.values.device
         rows_at_once = ceil_div(WEIGHTS_AT_ONCE, weight.depth)
-        if self.coding == INT8 and own_coding([weight]) != INT8:
+        if not self.is_own_coding:
             for rows in weight.read().split(rows_at_once):
                 codes, scales = int8.quantize(rows.to(device))
                 yield Quantized(INT8_FORMAT, codes.flatten(1).view(torch.uint8) ^ INT8.zero, scales)

@@ -52,12 +52,22 @@ class Layout(ABC):
             return
         stored = module[suffix].checked(["I32", "I64"], self.depth)
         groups = stored.whole()
-        is_in_order = bool((groups == torch.arange(self.depth) // self.group).all())
-        if is_in_order or (groups == -1).all():  # compressed-tensors' mark for an index that was never set
+        is_unset = (groups == -1).all()  # as compressed-tensors marks it
+        if is_unset or self._are_in_order(groups):
             return
         if groups.min() < 0 or groups.max() >= self.num_groups:
             raise StartupError(f"tensor {stored.key} names a group outside the {self.num_groups} that there are")
         self.group_index = stored
+
+    def input_order(self) -> Tensor | None:
+        """One that makes neighbours of each group's inputs. None if they are already, or if no order would."""
+        if not self.group_index:
+            return None
+        groups, order = self.group_index.whole().sort(stable=True)
+        return order.int() if self._are_in_order(groups) else None
+
+    def _are_in_order(self, groups: Tensor) -> bool:
+        return bool((groups == torch.arange(self.depth) // self.group).all())
 
     def words_of(self, start: int, end: int) -> tuple[int, int]:
         """The words that hold these outputs, where outputs are packed. Every 32nd output starts a word."""

@@ -16,7 +16,7 @@ LARGEST_WEIGHT = 0.03
 def random_quantized(quantization: Quantization, name: str, width: int, depth: int) -> Weight | None:
     """None if the real one would not stay quantized in memory."""
     scheme = quantization.expected_scheme(name.removesuffix(".weight"))
-    if scheme is None or scheme.is_float or scheme.is_reordered:
+    if scheme is None or scheme.is_float:
         return None
     form = integer_format(scheme.bits, scheme.group or depth, torch.float16, scheme.is_symmetric)
 
@@ -31,4 +31,5 @@ def random_quantized(quantization: Quantization, name: str, width: int, depth: i
             return Quantized(form, codes, scales)
         return Quantized(form, codes, scales, offsets=-scales, offset_multipliers=torch.zeros(shape, dtype=torch.int8))
 
-    return Weight.quantized(QuantizedPart(form, width, read), depth, torch.bfloat16)
+    order = torch.arange(depth, dtype=torch.int32).flip(0) if scheme.is_reordered else None
+    return Weight.quantized(QuantizedPart(form, width, read), depth, torch.bfloat16, order)

@@ -46,10 +46,12 @@ class QuantizedWeights:
         if transposed and LAYOUTS[scheme.method] is OutputsFirst:  # AWQ and GPTQ pack a Conv1D as they do a Linear
             raise StartupError(f"tensor {stored.key} is a Conv1D's, which {scheme.method} has no layout for")
         layout = LAYOUTS[scheme.method](Module(name, self.places), scheme, width, depth)
-        if scheme.is_float or layout.group_index:
+        order = layout.input_order()
+        if scheme.is_float or (layout.group_index and order is None):
             return Weight(width, depth, self.dtype, partial(dequantize, layout))
         form = integer_format(layout.bits, layout.group, FLOATS[layout.stored_scales.dtype], layout.is_symmetric)
-        return Weight.quantized(QuantizedPart(form, width, partial(read_rows, layout, form)), depth, self.dtype)
+        part = QuantizedPart(form, width, partial(read_rows, layout, form, order))
+        return Weight.quantized(part, depth, self.dtype, order)
 
     def with_input_scales(self, name: str, weight: Weight) -> Weight:
         """In an MLP with no gate, AWQ divides the activation by `act.scales`. The next matrix takes that over."""
@@ -78,8 +80,10 @@ def integer_format(bits: int, group: int, scale_dtype: torch.dtype, is_symmetric
     )
 
 
-def read_rows(layout: Layout, form: Format, start: int, end: int) -> Quantized:
+def read_rows(layout: Layout, form: Format, order: Tensor | None, start: int, end: int) -> Quantized:
     codes = layout.codes(start, end)
+    if order is not None:
+        codes = torch.from_numpy(codes.numpy().take(order.numpy(), axis=1))
     scales = layout.scales(start, end)
     if layout.is_symmetric:
         return Quantized(form, codes, scales)
@@ -88,7 +92,7 @@ def read_rows(layout: Layout, form: Format, start: int, end: int) -> Quantized:
 
 
 def dequantize(layout: Layout) -> Tensor:
-    """For what a Format cannot express: FP8, and groups whose inputs are not neighbours."""
+    """For what a Format cannot express: FP8, and groups of unlike sizes."""
     groups = layout.group_index.whole().long() if layout.group_index else None
 
     def for_each_input(by_group: Tensor) -> Tensor:

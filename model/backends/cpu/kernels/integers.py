@@ -16,7 +16,7 @@ from ....program.int8 import GROUP
 from ..jit import inlined, kernel
 from ..simd import tiles
 from ..simd.codes import SLICE, SLICE_FLOATS
-from ..simd.pointers import Bytes, Floats, as_halves, as_shorts, prefetch
+from ..simd.pointers import Bytes, Floats, Ints, as_halves, as_shorts, prefetch
 from ..simd.records import Record
 from ..simd.target import LANES
 from ..simd.tiles import accumulate_pairs, add_scaled, join_bytes, load_tile, store_tile, zeros
@@ -44,6 +44,7 @@ class QuantizeOp(Record):
     factors: Floats  # that even out the channels, or null; see outliers.py
     target_norm: int  # of each group
     for_codes: bool  # whether the product takes the int8s of codes.py instead
+    order: Ints  # of those, or null for x's own
     y: Floats
     group_stride: int  # of y
 
@@ -56,7 +57,9 @@ def quantize_row(op: QuantizeOp, row: int, y: Floats, group_stride: int, scratch
         x = multiply_channels(x, op.factors, scratch, op.width)
     if op.for_codes:
         for start in range(0, op.width, SLICE):
-            quantize_slice(x + start, y + (start // SLICE * group_stride + row * SLICE_FLOATS), op.width - start)
+            count = op.width - start
+            values = gather(x, op.order + start, scratch + op.width, min(count, SLICE)) if op.order else x + start
+            quantize_slice(values, y + (start // SLICE * group_stride + row * SLICE_FLOATS), count)
         return
     for start in range(0, op.width, GROUP):
         group = y + (start // GROUP * group_stride + row * GROUP_FLOATS)
@@ -67,6 +70,13 @@ def quantize_row(op: QuantizeOp, row: int, y: Floats, group_stride: int, scratch
             for pair in range(PAIRS):
                 group[pair] = 0
             group[PAIRS] = quantize_group(x + start, group, count, op.target_norm)
+
+
+@inlined
+def gather(x: Floats, places: Ints, y: Floats, count: int) -> Floats:
+    for index in range(count):
+        y[index] = x[places[index]]
+    return y
 
 
 @inlined

@@ -52,6 +52,7 @@ def normalize(
     out: Tensor,
     x: Tensor,
     x_rows: Tensor,  # which row of x each output row reads, or None for its own
+    x_columns: Tensor,  # likewise
     addend: Tensor,
     norm_scale: Tensor,  # or None, only to convert x to the type of `out`
     norm_shift: Tensor,
@@ -72,10 +73,11 @@ def normalize(
         x += rows * X_STRIDE
     else:
         x += tl.load(x_rows + rows, in_rows, 0) * X_STRIDE
-    y = tl.load(x + columns, in_rows & in_width, 0.0)
+    sources = columns if x_columns is None else tl.load(x_columns + columns, in_width, 0)
+    y = tl.load(x + sources, in_rows & in_width, 0.0)
     if norm_scale is not None:
         mean, inverse_deviation = moments(x, in_rows, norm_epsilon, norm_shift is not None, WIDTH)
-        y = apply_norm(y, mean, inverse_deviation, norm_scale, norm_shift, columns, in_width)
+        y = apply_norm(y, mean, inverse_deviation, norm_scale, norm_shift, sources, in_width)
     if addend is not None:
         y += tl.load(addend + rows * ADDEND_STRIDE + columns, in_rows & in_width, 0.0)
     tl.store(out + rows * OUT_STRIDE + columns, y, in_rows & in_width)

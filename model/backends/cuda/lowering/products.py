@@ -31,7 +31,8 @@ class ProductLowering:
 
     def linear(self, op: Linear, num_rows: int) -> list[Launch]:
         memory = self.memory
-        launches, operand = self._prepare(op.x, op.norm, num_rows)
+        order = op.weight.input_order if memory.weights[op.weight].is_own_coding else None
+        launches, operand = self._prepare(op.x, op.norm, num_rows, order)
         addend = op.addend and self.gathered.get(op.addend, op.addend)
         product = self._product(
             op.weight,
@@ -101,17 +102,27 @@ class ProductLowering:
             **norm_arguments(self.memory, x_norm),
         }
 
-    def _prepare(self, x: Value, x_norm: Norm | None, num_rows: int) -> tuple[list[Launch], Arguments]:
-        """A product's left operand, and the launch that first norms or converts it, if the product cannot."""
+    def _prepare(
+        self, x: Value, x_norm: Norm | None, num_rows: int, order: torch.Tensor | None = None
+    ) -> tuple[list[Launch], Arguments]:
+        """A product's left operand, and the launch that first norms, converts or reorders it, if the product cannot."""
         memory = self.memory
         operand = self._operand(x, x_norm)
         is_ready = x_norm is None and operand["x"].dtype == memory.dtype
-        if is_ready or (num_rows <= linear.MOST_FUSED_ROWS.value and not self.tiling.is_safe):
+        may_fuse = num_rows <= linear.MOST_FUSED_ROWS.value and not self.tiling.is_safe
+        if order is None and (is_ready or may_fuse):
             return [], operand
         prepared = memory.workspace("operand", memory.capacity.max_rows, stride_of(x.width), dtype=memory.dtype)
-        return [self._normalize(prepared, operand, None, num_rows)], matrix("x", prepared)
+        return [self._normalize(prepared, operand, None, num_rows, order)], matrix("x", prepared)
 
-    def _normalize(self, out: torch.Tensor, operand: Arguments, addend: Value | None, num_rows: int) -> Launch:
+    def _normalize(
+        self,
+        out: torch.Tensor,
+        operand: Arguments,
+        addend: Value | None,
+        num_rows: int,
+        order: torch.Tensor | None = None,
+    ) -> Launch:
         width = operand["x"].shape[1]
         tile_rows = max(NORMED_AT_ONCE // next_power_of_2(width), 1)
         return Launch(
@@ -119,6 +130,7 @@ class ProductLowering:
             (cdiv(num_rows, tile_rows),),
             **matrix("out", out),
             **operand,
+            x_columns=self.memory.on_card(order),
             **matrices(self.memory, addend=addend),
             num_rows=num_rows,
             **row_size(width),
@@ -137,7 +149,7 @@ class ProductLowering:
         **options: Any,
     ) -> Launch:
         """At most `num_experts` share the rows. `options` give x, and replace the kernel's plain arguments."""
-        values, coding = self.memory.weights[weight]
+        values, coding, _ = self.memory.weights[weight]
         shape = ProductShape(
             rows=cdiv(num_rows, num_experts),
             width=weight.width // 2 if gated else weight.width,
