@@ -101,7 +101,7 @@ class Tiling:
         rows = min(max(next_power_of_2(shape.rows), SMALLEST), 128 if self.has_tensor_cores else 64)
         if rows <= 2 * SMALLEST or not self.has_tensor_cores:
             weight_columns = 64
-        elif shape.coding:  # only an H100 has no need to hold a trip's operands in registers
+        elif shape.coding:  # a long trip's operands fill the registers, unless the card is an H100
             weight_columns = 128 if self.card.capability == HOPPER or shape.least_step == STEP else 64
         else:
             is_deep = shape.depth >= 2048  # else the outputs take much of the time, and the registers
