@@ -25,6 +25,7 @@ def embed(
     table_starts: Tensor,
     block_tables: Tensor,
     DRAWN_STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
     TOKEN_TABLE_STRIDE: tl.constexpr,
     CODING: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -42,8 +43,9 @@ def embed(
         STEP: tl.constexpr = PADDED if PADDED > RUN else RUN
         columns = tl.arange(0, STEP)[None, :]
         inside = columns < WIDTH
-        own_row = token_table + tl.full((1,), token, tl.int64) * TOKEN_TABLE_STRIDE
-        x = load_weights(own_row, tl.full((1,), True, tl.int1), 0, STEP, WIDTH, CODING, tl.float32)
+        own_token = tl.full((1,), token, tl.int64)
+        own_row = token_table + own_token * TOKEN_TABLE_STRIDE
+        x = load_weights(own_row, own_token < VOCAB, 0, STEP, WIDTH, CODING, tl.float32)
         if position_table is not None:
             x += tl.load(position_table + position * WIDTH + columns, inside)
         tl.store(out + row * OUT_STRIDE + columns, x, inside)

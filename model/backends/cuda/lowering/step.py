@@ -68,6 +68,7 @@ class Lowering:
             drawn_tokens=memory.results[:, word_of(RESULT, "token")],
             DRAWN_STRIDE=memory.results.stride(0),
             **step_inputs(memory, "tokens", "positions", "table_starts", "block_tables"),
+            VOCAB=op.tokens.width,
             **row_size(op.out.width),
         )
 
