@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -105,10 +104,3 @@ class HttpServer(uvicorn.Server):
     def _end_requests(self) -> None:
         for engine in self.engines:
             engine.end_all("shutdown")
-
-
-def drop_stalled_clients(listener: socket.socket, seconds: float) -> None:
-    """Have Linux reset a connection whose client has stopped reading. That aborts its work like any disconnect."""
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        milliseconds = int(1000 * seconds)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
