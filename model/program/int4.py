@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arithmetic import ceil_div
+from .int8 import SMALLEST_SCALE
 from .ops import Activation, Embed, Experts, Linear, Norm, Op
 from .optimize import optimize
 from .program import Program
@@ -21,7 +22,6 @@ HEAD_BITS = 6
 GROUP = 32
 SPAN = 256
 LARGEST_MULTIPLIER = 127
-SMALLEST_SCALE = 2**-24  # that float16 holds
 OVERSHOOTS = (0.0, -0.5, 0.5)  # to try: how far past the lowest level a group's peak falls
 LEAST_IMPORTANCE = 0.05  # of an input, to the mean
 TINY = 1e-20

@@ -11,7 +11,8 @@ from ...arithmetic import ceil_div, round_up
 from ...program.quantized import Format, Quantized, QuantizedPart
 from ...program.weight import Weight
 from .kernels.codes import CHUNK, CODINGS, CodedPanels, PanelFormat, ScaleType
-from .simd.codes import EACH_BYTE, QUADS, RUN_BYTES, SLICE, Coding
+from .kernels.panels import write_panels
+from .simd.codes import RUN_BYTES, SLICE, Coding
 from .simd.pointers import NULL, Pointer
 from .simd.target import LANES
 from .table import as_array
@@ -52,6 +53,7 @@ class ChunkLayout:
         self.record = PanelFormat(
             coding=CODINGS.index(coding),
             bits=coding.bits,
+            most_rows=coding.most_rows,
             group_shift=coding.group.bit_length() - 1,
             span_shift=self.form.span.bit_length() - 1,
             scale_type=ScaleType[str(form.scale_dtype).removeprefix("torch.")],
@@ -69,8 +71,8 @@ class ChunkLayout:
         slice_bytes = self.coding.bits * RUN_BYTES
         return ceil_div(depth, CHUNK) * self.record.slices_at + ceil_div(depth, SLICE) * slice_bytes
 
-    def pack(self, rows: Quantized) -> np.ndarray:
-        """Bytes, as [panel, panel_size]."""
+    def write(self, rows: Quantized, memory: np.ndarray, starts: np.ndarray) -> None:
+        """Each panel goes to its own start in the memory."""
         width, depth = rows.codes.shape
         num_panels = ceil_div(width, LANES)
         num_chunks = ceil_div(depth, CHUNK)
@@ -88,13 +90,10 @@ class ChunkLayout:
         fields = [by_chunk(each, rows.format.span, self.form.span) for each in floats]
         fields += [by_chunk(each, rows.format.group, self.form.group) for each in integers]
 
-        codes = padded(rows.codes.numpy(), num_panels * LANES, num_chunks * CHUNK)
-        runs = in_runs(codes.view(np.uint32).reshape(-1, QUADS), self.coding.bits)
-        chunks = np.empty((num_panels, num_chunks, self.record.chunk_size), np.uint8)
-        chunks[..., : self.record.slices_at] = np.concatenate(fields, axis=2)
-        slices = chunks[..., self.record.slices_at :].view(np.uint32).reshape(num_panels, num_chunks, -1, LANES)
-        slices[:] = runs.reshape(num_panels, LANES, num_chunks, -1).transpose(0, 2, 3, 1)
-        return chunks.reshape(num_panels, -1)[:, : self.panel_size(depth)]
+        headers = np.concatenate(fields, axis=2).view(np.int32)
+        quads = padded(rows.codes.numpy(), num_panels * LANES, round_up(depth, SLICE)).view(np.int32)
+        pointers = map(Pointer.to, (headers, quads, memory, starts))
+        write_panels.compiled(self.packed_record.ctypes.data, num_panels, depth, *pointers)
 
 
 layout_of = cache(ChunkLayout)
@@ -105,27 +104,6 @@ def padded(array: np.ndarray, num_rows: int, num_columns: int) -> np.ndarray:
     if array.shape == (num_rows, num_columns):
         return np.ascontiguousarray(array)
     return np.pad(array, [(0, num_rows - array.shape[0]), (0, num_columns - array.shape[1])])
-
-
-def in_runs(quads: np.ndarray, bits: int) -> np.ndarray:
-    """From [slice, quad], with a byte for each code, to [slice, run]."""
-    if bits == 8:
-        return quads
-    if bits == 4:
-        return squeezed(quads, 4)
-    low_runs = squeezed(quads & 15 * EACH_BYTE, 4)
-    return np.concatenate([low_runs, squeezed(quads >> 4 & 15 * EACH_BYTE, bits - 4)], axis=1)
-
-
-def squeezed(quads: np.ndarray, bits: int) -> np.ndarray:
-    """Each byte has that many bits. Move every other quad's up beside those of the one before, until bytes are full."""
-    while bits < 8:
-        pairs = quads.view(np.uint64)
-        joined = pairs >> 32 - bits
-        joined |= pairs
-        quads = joined.astype(np.uint32)
-        bits *= 2
-    return quads
 
 
 class CodedWeight:
@@ -157,6 +135,5 @@ class CodedWeight:
     def _write_part(self, part: QuantizedPart, starts: np.ndarray, memory: np.ndarray) -> None:
         rows_at_once = round_up(ceil_div(WEIGHTS_AT_ONCE, self.weight.depth), LANES)
         for row in range(0, part.width, rows_at_once):
-            panels = layout_of(part.format).pack(part.read(row, min(row + rows_at_once, part.width)))
-            for panel, start in zip(panels, starts[row // LANES :], strict=False):
-                memory[start : start + len(panel)] = panel
+            rows = part.read(row, min(row + rows_at_once, part.width))
+            layout_of(part.format).write(rows, memory, starts[row // LANES :])

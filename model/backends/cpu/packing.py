@@ -16,6 +16,7 @@ from .coding import CodedWeight, can_be_coded
 from .kernels.codes import CodedPanels
 from .kernels.integers import LOW_STEPS, STORED_GROUP
 from .kernels.linear import PackedWeight
+from .kernels.panels import write_panels
 from .kernels.tiles import STRIP
 from .memory import allocate
 from .outliers import column_factors
@@ -61,13 +62,14 @@ class PackedWeights:
         self.start = Pointer.to(memory.view(torch.uint8) if coded else memory)
         self.planes = memory[: num_planes * plane_size].view(num_planes, plane_size)
         self._pack_planes(in_planes, gated)
-        self._pack_codes(memory.numpy().view(np.uint8))
+        self._pack_codes(memory.numpy())
 
     def _pack_codes(self, memory: np.ndarray) -> None:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             writes = {weight: pool.submit(coded.write, memory) for weight, coded in self.coded.items()}
             for weight in with_progress(writes):
                 writes[weight].result()
+        write_panels.write_checksums()
 
     def _pack_planes(self, weights: list[Weight], gated: set[Weight]) -> None:
         # Each expert's down comes before its up, which takes over its factors.

@@ -37,7 +37,6 @@ CHUNK_SLICES = CHUNK // SLICE
 PREFETCH_BYTES = 12 << 10  # how far ahead: it must stay in the first-level cache until it is used
 MOST_BLOCK_ROWS = 12 * TILE_ROWS  # of one task, whose sums are all kept until its end
 CODINGS = [Coding(4), Coding(6, group=SLICE // 2), Coding(5), Coding(8), Coding(4, has_table=True)]
-MOST_ROWS = 6  # at once. Their integer sums just fit in 16 registers
 FACTOR_FLOATS = 2 * LANES * CHUNK // (SLICE // 2)  # of one chunk's scales and offsets
 LINE_BYTES = 64
 ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
@@ -54,6 +53,7 @@ class PanelFormat(Record):
 
     coding: int  # in CODINGS
     bits: int
+    most_rows: int
     group_shift: int  # the logarithm of a group's size, as division is slow
     span_shift: int
     scale_type: int
@@ -152,7 +152,7 @@ def chunk_adder(coding: Coding) -> Any:
             x += x_stride
             ahead += pace
 
-    return for_rows_up_to(MOST_ROWS, add_chunk)
+    return for_rows_up_to(coding.most_rows, add_chunk)
 
 
 def for_any_coding(first: int = 0) -> Any:
@@ -190,8 +190,6 @@ def multiply(
 ) -> None:
     """y = x @ strip, in rows that are STRIP apart. Each chunk is read once, and serves all the rows."""
     num_slices = ceil_div(depth, SLICE)
-    num_tiles = ceil_div(rows, MOST_ROWS)
-    height = ceil_div(rows, num_tiles)
     strip_end = panels.starts[2 * strip + 2]
     distance = min(PREFETCH_BYTES, strip_end - panels.starts[2 * strip])
     for at in range(0, rows * STRIP, LANES):
@@ -199,6 +197,8 @@ def multiply(
 
     for side in range(2):
         form = read_format(panels.formats[2 * strip + side], 0)
+        num_tiles = ceil_div(rows, form.most_rows)
+        height = ceil_div(rows, num_tiles)
         chunk_at = panels.starts[2 * strip + side]
         pace = ceil_div(form.chunk_size, num_tiles * CHUNK_SLICES)
         for first_slice in range(0, num_slices, CHUNK_SLICES):

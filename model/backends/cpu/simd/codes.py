@@ -45,6 +45,20 @@ class Coding(NamedTuple):
     group: int = SLICE  # that shares a scale and an offset: a slice, or half of one
     has_table: bool = False
 
+    @property
+    def largest_level(self) -> int:
+        return 255 if self.has_table else 2**self.bits - 1
+
+    @property
+    def is_in_digits(self) -> bool:
+        """Without VNNI, two products of a large level would overflow an int16, so it is split in base 16."""
+        return HAS_BYTE_PRODUCTS and not HAS_VNNI and self.largest_level > 127
+
+    @property
+    def most_rows(self) -> int:
+        """At once, so that their sums stay in registers. AVX2 has only 16, and each digit needs its own."""
+        return 4 if self.is_in_digits and not IS_WIDE else 6
+
 
 def slice_adder(coding: Coding) -> Any:
     """Make `add_slice(rows, codes, table, factors, x, y, y_stride)`, which adds a slice's products to each row of y.
@@ -53,7 +67,6 @@ def slice_adder(coding: Coding) -> Any:
     `x` are SLICE_FLOATS apart.
     """
     groups = SLICE // coding.group
-    largest_level = 255 if coding.has_table else 2**coding.bits - 1
 
     @intrinsic
     def add_slice(_: Any, rows: Any, codes: Any, table: Any, factors: Any, x: Any, y: Any, y_stride: Any) -> Definition:
@@ -62,7 +75,7 @@ def slice_adder(coding: Coding) -> Any:
                 return b.gep(x, [I64(row * SLICE_FLOATS + at)], inbounds=True)
 
             for group in range(groups):
-                sums = _Sums(b, rows.count, largest_level)
+                sums = _Sums(b, rows.count, coding)
                 for quad in range(group * QUADS // groups, (group + 1) * QUADS // groups):
                     levels = [_levels(b, coding, codes, table, quad, half) for half in range(2)]
                     sums.add(levels, lambda row, quad=quad: _load(b, activation(row, quad), I32))  # type: ignore[misc]
@@ -123,15 +136,14 @@ def _look_up(b: Any, table: Any, codes: Any) -> Any:
 class _Sums:
     """Exact int32 sums of levels times activations, for each row and each half of the columns.
 
-    Without VNNI, pairs of products are summed in int16s for as long as they cannot overflow. Large levels would do so
-    at once, so their two digits in base 16 are multiplied apart.
+    Without VNNI, pairs of products are summed in int16s for as long as they cannot overflow.
     """
 
-    def __init__(self, b: Any, rows: int, largest_level: int) -> None:
+    def __init__(self, b: Any, rows: int, coding: Coding) -> None:
         self.b = b
         self.rows = rows
-        self.is_in_digits = largest_level > 127
-        self.most_pending = 2**15 // (2 * LARGEST_ACTIVATION * (15 if self.is_in_digits else largest_level))
+        self.is_in_digits = coding.is_in_digits
+        self.most_pending = 2**15 // (2 * LARGEST_ACTIVATION * (15 if self.is_in_digits else coding.largest_level))
         self.num_pending = 0
         self.pending: dict[tuple[int, int, int], Any] = {}  # by row, half and what the digit is worth
         self.sums = {(row, half): REGISTER(0) for row in range(rows) for half in range(2)}
