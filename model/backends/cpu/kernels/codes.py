@@ -108,14 +108,20 @@ def load_scales(scales: Bytes, span: int, scale_type: int) -> Vector:
 @kernel
 def read_factors(form: PanelFormat, chunk: Bytes, num_slices: int, factors: Floats) -> None:
     """Write each group's scales and offsets, so that a weight is its level times the one, plus the other."""
-    for group in range((num_slices * SLICE) >> form.group_shift):
-        span = (group << form.group_shift) >> form.span_shift
-        scales = load_scales(chunk, span, form.scale_type)
+    num_groups = (num_slices * SLICE) >> form.group_shift
+    span_bits = form.span_shift - form.group_shift  # of a group's number, that count within its span
+    span_scales = splat(0.0)
+    span_offsets = splat(0.0)
+    for group in range(num_groups):
+        span = group >> span_bits
+        if group == span << span_bits:
+            span_scales = load_scales(chunk, span, form.scale_type)
+            if form.offsets_at:
+                span_offsets = load_scales(chunk + form.offsets_at, span, form.scale_type)
+        scales = span_scales
+        offsets = span_offsets
         if form.multipliers_at:
             scales *= load(chunk + (form.multipliers_at + group * LANES))
-        offsets = splat(0.0)
-        if form.offsets_at:
-            offsets = load_scales(chunk + form.offsets_at, span, form.scale_type)
         if form.offset_multipliers_at:
             offsets *= load(chunk + (form.offset_multipliers_at + group * LANES))
         store(factors + 2 * group * LANES, scales)

@@ -56,8 +56,10 @@ class Coding(NamedTuple):
 
     @property
     def most_rows(self) -> int:
-        """At once, so that their sums stay in registers. AVX2 has only 16, and each digit needs its own."""
-        return 4 if self.is_in_digits and not IS_WIDE else 6
+        """At once, so that their sums stay in registers. Plain AVX2 needs some of its 16 for the products."""
+        if IS_WIDE or HAS_VNNI:
+            return 6
+        return 4 if self.is_in_digits else 5
 
 
 def slice_adder(coding: Coding) -> Any:
