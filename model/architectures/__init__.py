@@ -1,6 +1,6 @@
 """One short file for each family of models. Each turns a checkpoint into a Program, from the parts in shared/."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import StartupError
 
@@ -9,7 +9,6 @@ ARCHITECTURES = {
     "bert": "bert.Bert",
     "cohere": "cohere.Cohere",
     "gemma2": "gemma2.Gemma2",
-    "gemma3": "gemma3.Gemma3WithVision",
     "gemma3_text": "gemma3.Gemma3",
     "gpt2": "gpt2.Gpt2",
     "gpt_bigcode": "bigcode.BigCode",
@@ -17,6 +16,7 @@ ARCHITECTURES = {
     "granite": "granite.Granite",
     "llama": "llama.Llama",
     "ministral": "mistral.Mistral",
+    "ministral3": "mistral.Ministral3",
     "mistral": "mistral.Mistral",
     "mixtral": "mixtral.Mixtral",
     "olmo2": "olmo.Olmo2",
@@ -26,14 +26,38 @@ ARCHITECTURES = {
     "qwen2_moe": "qwen_moe.Qwen2Moe",
     "qwen3": "qwen.Qwen3",
     "qwen3_moe": "qwen_moe.Qwen3Moe",
+    "qwen3_vl_moe_text": "qwen_vl.Qwen3VlMoe",
+    "qwen3_vl_text": "qwen_vl.Qwen3Vl",
     "smollm3": "smollm3.SmolLm3",
     "t5": "t5.T5",
 }
 
 
+class Wrapper(NamedTuple):
+    """A model that also sees images. Only its language model is read, which `text_config` describes."""
+
+    text_types: tuple[str, ...]  # that it may hold, the default first
+    ties_embeddings: bool  # by default
+
+
+WRAPPERS = {
+    "gemma3": Wrapper(("gemma3_text",), ties_embeddings=True),
+    "mistral3": Wrapper(("mistral", "ministral3"), ties_embeddings=True),
+    "qwen3_vl": Wrapper(("qwen3_vl_text",), ties_embeddings=False),
+    "qwen3_vl_moe": Wrapper(("qwen3_vl_moe_text",), ties_embeddings=False),
+}
+
+
 def model_type_of(config: dict[str, Any]) -> str:
-    """It refuses one that is not served."""
+    """That of a wrapper's language model. It refuses one that is not served."""
     model_type = str(config.get("model_type"))
+    if wrapper := WRAPPERS.get(model_type):
+        text_config = config.get("text_config")
+        text_type = text_config.get("model_type") if isinstance(text_config, dict) else None
+        if text_type and text_type not in wrapper.text_types:
+            raise StartupError(f"the architecture {text_type!r} is not supported inside {model_type!r}")
+        return text_type or wrapper.text_types[0]
     if model_type not in ARCHITECTURES:
-        raise StartupError(f"the architecture {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+        supported = ", ".join(sorted([*ARCHITECTURES, *WRAPPERS]))
+        raise StartupError(f"the architecture {model_type!r} is not supported; these are: {supported}")
     return model_type

@@ -23,16 +23,6 @@ class Gemma3(Gemma):
         sliding_theta = self.config["rope_local_base_freq"]
         return layer_rope_parameters(self.config, self.is_sliding(layer), sliding_theta)
 
-
-class Gemma3WithVision(Gemma3):
-    """Only its language model is read."""
-
-    embedding_name = "model.language_model.embed_tokens"
-    layers_name = "model.language_model.layers"
-    final_norm_name = "model.language_model.norm"
-
     def given_config(self) -> Config:
-        wrapper = self.checkpoint.config
-        # The output head is the wrapper's, which has no soft cap.
-        head = {"tie_word_embeddings": wrapper.get("tie_word_embeddings", True), "final_logit_softcapping": None}
-        return (wrapper.get("text_config") or {}) | head
+        # A wrapper has an output head of its own, with no soft cap.
+        return super().given_config() | ({"final_logit_softcapping": None} if self.wrapper else {})

@@ -51,6 +51,20 @@ class Checkpoint:
             weight = weight.transformed(partial(self.adapter.merge, name))
         return self.quantized.with_input_scales(name, weight)
 
+    def stack(self, name: str, count: int, width: int, depth: int) -> list[Weight]:
+        """Matrices that are stored as one tensor. As in transformers, only its shape says if they are transposed."""
+        if self.adapter and self.adapter.changes(name):
+            raise StartupError(f"the adapter changes {name}, which is not supported")
+        file, key = self._place(name)
+        transposed = file.shapes[key] != [count, width, depth]
+        dtype = self._check(name, [count, depth, width] if transposed else [count, width, depth])
+
+        def read(index: int) -> torch.Tensor:
+            [matrix] = file.read(key, slice(index, index + 1))
+            return matrix.T if transposed else matrix
+
+        return [Weight(width, depth, dtype, partial(read, index)) for index in range(count)]
+
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """A small one, such as a bias. It is read now, in float32."""
         self._check(name, list(shape))

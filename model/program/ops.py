@@ -53,6 +53,17 @@ class Norm:
         return Norm(scale, shift, self.epsilon)
 
 
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Queries grow with the logarithm of their position, so that attention stays sharp among many keys."""
+
+    rate: float
+    period: int  # positions, between two steps of it
+
+    def factors(self, positions: torch.Tensor) -> torch.Tensor:
+        return 1 + self.rate * torch.log1p(positions // self.period)
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """All that one layer's attention needs to know. No two layers need agree on any of it."""
@@ -63,6 +74,7 @@ class AttentionSpec:
     scale: float  # multiplies each score
     window: int | None = None  # how many positions a row sees, its own included
     rope: Rope | None = None
+    query_growth: QueryGrowth | None = None
     soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
     # These norm each head on its own, before RoPE. Their vectors are [head_size] or [head, head_size].
     query_norm: Norm | None = None

@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from redpoll.model.architectures import WRAPPERS, model_type_of
 from redpoll.model.architectures.build import family_of
 from redpoll.model.errors import StartupError
 from redpoll.server.engine.protocol import Request, Sampling
@@ -87,15 +88,31 @@ def test_grouped_gpt2_equals_its_twin_with_repeated_heads(tmp_path, backend, num
 
 @pytest.mark.parametrize("name", TINY)
 def test_a_key_that_is_left_out_has_the_default_that_transformers_gives_it(name):
-    model_type = TINY[name][0]
-    config = transformers.AutoConfig.for_model(model_type).get_text_config()
+    model_type = model_type_of({"model_type": TINY[name][0]})
+    config = transformers.AutoConfig.for_model(model_type)
+    if wrapper := WRAPPERS.get(TINY[name][0]):
+        whole = transformers.AutoConfig.for_model(TINY[name][0])
+        assert (wrapper.text_types[0], wrapper.ties_embeddings) == (
+            whole.text_config.model_type,
+            whole.tie_word_embeddings,
+        )
     rope = getattr(config, "rope_parameters", None) or {}
     theirs = config.to_dict() | rope.get("full_attention", rope)
     ours = {key: value for key, value in family_of(model_type).defaults.items() if value is not None and key in theirs}
     if theirs.get("use_sliding_window") is False:  # it then forgets the window's size
         ours.pop("sliding_window", None)
     assert ours == {key: theirs[key] for key in ours}
-    assert {"vocab_size", "tie_word_embeddings"} <= ours.keys()
+    assert "vocab_size" in ours
+    assert wrapper or "tie_word_embeddings" in ours
+
+
+def test_experts_that_are_stored_transposed_as_qwen3_vls_are_published(tmp_path):
+    model, prompt = oracle(tiny("qwen3-vl-moe")), random_tokens(40)
+    tensors = {name: each.mT.contiguous() if ".experts." in name else each for name, each in model.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    model.config.save_pretrained(tmp_path)
+    found = prompt_logprobs(load(tmp_path, dtype="float32"), prompt)
+    np.testing.assert_allclose(found, oracle_logprobs(model, prompt), atol=2e-4)
 
 
 def test_the_older_spelling_of_rope_means_the_same(tmp_path):
@@ -119,6 +136,7 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path):
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("phi4-mini", {"rope_parameters": LONGROPE | {"short_factor": [1.0]}}, "short_factor"),
         ("llama2", {"quantization_config": {"bits": 4}}, "quantized"),
+        ("mistral3-vision", {"text_config": {"model_type": "gemma2"}}, "not supported inside"),
         ("llama2", {"hidden_size": None}, "config.json"),
     ],
 )

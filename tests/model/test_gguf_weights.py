@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from redpoll.model.architectures import model_type_of
 from redpoll.model.architectures.build import build_program
 from redpoll.model.checkpoint.gguf.blocks import BLOCK_TYPES
 from redpoll.model.checkpoint.gguf.header import read_header
@@ -19,7 +20,7 @@ from support.gguf_files import ARCHITECTURES, Contents, Type, converted, origina
 from support.models import ENCODERS, TINY, oracle, oracle_logprobs, random_tokens
 
 # GGUF has no keys for what sets these apart.
-NOT_IN_GGUF = {"gpt2-unusual", "llama-multi-query", "gemma3-vision", "ministral"}
+NOT_IN_GGUF = {"gpt2-unusual", "llama-multi-query", "gemma3-vision", "mistral3-vision", "ministral"}
 WIDE = {"hidden_size": 96, "intermediate_size": 64}  # whole blocks of 32
 
 
@@ -74,7 +75,8 @@ def test_each_family_matches_transformers(name, tmp_path):
 
 def test_no_family_is_left_out():
     model_types = {model_type for model_type, *_ in [*TINY.values(), *ENCODERS.values()]}
-    assert model_types - ARCHITECTURES.keys() == {"gemma3", "ministral"}  # they are stored as gemma3_text and llama
+    text_types = {model_type_of({"model_type": model_type}) for model_type in model_types}
+    assert text_types - ARCHITECTURES.keys() == {"ministral"}  # it is stored as llama
 
 
 def test_a_long_context_takes_the_long_rope_factors(tmp_path):

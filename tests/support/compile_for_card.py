@@ -83,6 +83,7 @@ CASES = {name: (config, {}, EVERY_BUCKET) for name, config in shapes().items()} 
     "gemma2": ({"model_type": "gemma2"}, {}, END_BUCKETS),  # heads of 256, and float32 on a T4
     "gemma3, float32": ({"model_type": "gemma3_text"}, {"dtype": "float32"}, [1]),
     "olmo2": (SMOL | {"model_type": "olmo2"}, {}, END_BUCKETS),
+    "ministral3": (SMOL | {"model_type": "ministral3", "rope_parameters": None}, {}, [1]),
     "gpt_neox": (SMOL | {"model_type": "gpt_neox"}, {}, [1]),
     "qwen2_moe": (SMOL | {"model_type": "qwen2_moe"}, {}, [1]),
 }

@@ -32,6 +32,7 @@ ARCHITECTURES = {
     "gpt_neox": Arch.GPTNEOX,
     "granite": Arch.GRANITE,
     "llama": Arch.LLAMA,
+    "ministral3": Arch.MISTRAL3,
     "mistral": Arch.LLAMA,
     "mixtral": Arch.LLAMA,
     "olmo2": Arch.OLMO2,
@@ -41,9 +42,12 @@ ARCHITECTURES = {
     "qwen2_moe": Arch.QWEN2MOE,
     "qwen3": Arch.QWEN3,
     "qwen3_moe": Arch.QWEN3MOE,
+    "qwen3_vl_moe_text": Arch.QWEN3VLMOE,
+    "qwen3_vl_text": Arch.QWEN3VL,
     "smollm3": Arch.SMOLLM3,
     "t5": Arch.T5,
 }
+INTERLEAVED = (Arch.LLAMA, Arch.GRANITE, Arch.SMOLLM3, Arch.MISTRAL3)  # in their queries and keys
 # From a config's attributes to a file's keys. A later one wins.
 KEYS = {
     "max_position_embeddings": "context_length",
@@ -144,6 +148,7 @@ def original(name, **changes):
 @cache
 def converted(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
+    config = getattr(config, "text_config", config)
     architecture = ARCHITECTURES[config.model_type]
     prefix = gguf.MODEL_ARCH_NAMES[architecture]
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -180,6 +185,11 @@ def rope_of(config, head_size):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
     if kind in ("yarn", "longrope"):
         keys["rope.scaling.original_context_length"] = trained
+    if "llama_4_scaling_beta" in rope:
+        keys["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+        keys["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+    if "mrope_section" in rope:
+        keys |= {"rope.dimension_sections": [*rope["mrope_section"], 0], "n_deepstack_layers": 1}
     if kind == "longrope":
         keys["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(config.max_position_embeddings / trained, trained))
         tensors = {f"rope_factors_{each}.weight": np.float32(rope[f"{each}_factor"]) for each in ("short", "long")}
@@ -194,9 +204,10 @@ def tensors_of(folder, config, architecture, head_size):
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     tensors = {}
     for name, tensor in sorted(with_stacked_experts(stored).items()):
-        if name.startswith("pooler."):
+        if name.startswith(("pooler.", "model.visual.")):
             continue
-        if architecture in (Arch.LLAMA, Arch.GRANITE, Arch.SMOLLM3) and re.search(r"\.[qk]_proj\.", name):
+        name = name.replace("language_model.", "")
+        if architecture in INTERLEAVED and re.search(r"\.[qk]_proj\.", name):
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
         if architecture == Arch.GPTNEOX and "query_key_value" in name:
             tensor = tensor.unflatten(0, (-1, 3, head_size)).transpose(0, 1).flatten(0, 2)
@@ -211,7 +222,11 @@ def tensors_of(folder, config, architecture, head_size):
 def with_stacked_experts(stored):
     tensors = {name: tensor for name, tensor in stored.items() if ".experts." not in name}
     count = len({name.split(".experts.")[1].split(".")[0] for name in stored.keys() - tensors.keys()})
-    for name in stored:
+    for name, stack in stored.items():
+        if name.endswith(".experts.down_proj"):  # Qwen3-VL's are stacked already
+            gates, ups = stored[name.replace("down_proj", "gate_up_proj")].chunk(2, dim=1)
+            parts = {"gate_proj": gates, "up_proj": ups, "down_proj": stack}
+            tensors |= {name.replace("down_proj", f"{part}.weight"): parts[part] for part in parts}
         if ".experts.0." in name:
             stack = torch.stack([stored[name.replace(".experts.0.", f".experts.{each}.")] for each in range(count)])
             name = re.sub(r"model\.(.*)\.block_sparse_moe", r"\1.feed_forward", name)

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from redpoll.model.architectures import WRAPPERS
+
 SMOL, GPT2, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "distilbert/distilgpt2"
 EMBED, RERANK = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 FLAN, PYTHIA = "google/flan-t5-small", "EleutherAI/pythia-160m"
@@ -49,6 +51,12 @@ GEMMA3_ROPE = {
 }
 GEMMA3 = GEMMA | MIXED_LAYERS | {"rope_parameters": GEMMA3_ROPE}
 SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+PIXTRAL = SIGLIP | {"head_dim": 8}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "deepstack_visual_indexes": [0]}
+QWEN_VL = LLAMA | {"vocab_size": VOCAB, "head_dim": 24}
+QWEN_VL |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [6, 3, 3]}}
+MINISTRAL3_ROPE = YARN | {"factor": 16.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4}
+MINISTRAL3 = LLAMA | {"head_dim": 20, "rope_parameters": MINISTRAL3_ROPE | {"mscale": 1.0, "mscale_all_dim": 0.5}}
 NEOX = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"} | {"num_attention_heads": 3}
 GPT = {"n_embd": 72, "n_head": 4, "n_layer": 2, "n_positions": 256}
 TINY = {
@@ -103,6 +111,18 @@ TINY = {
     "olmo2": ("olmo2", LLAMA | {"attention_bias": True}),
     "olmo3": ("olmo3", LLAMA | MIXED_LAYERS | {"rope_scaling": YARN}),
     "ministral": ("ministral", LLAMA | MIXED_LAYERS | {"head_dim": 16}),
+    "ministral3": ("ministral3", MINISTRAL3),
+    "mistral3-vision": (
+        "mistral3",
+        {"text_config": MINISTRAL3 | {"model_type": "ministral3", "vocab_size": VOCAB, "sliding_window": 21}}
+        | {"vision_config": PIXTRAL, "tie_word_embeddings": False},
+    ),
+    "qwen3-vl": ("qwen3_vl", {"text_config": QWEN_VL, "vision_config": QWEN_VISION, "tie_word_embeddings": True}),
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe",
+        {"text_config": QWEN_VL | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}}
+        | {"vision_config": QWEN_VISION},
+    ),
     "cohere": ("cohere", LLAMA),
     "cohere-qk-norm": (
         "cohere",
@@ -121,6 +141,10 @@ ENCODERS = {
 }
 
 
+def kind_of(model_type):
+    return "AutoModelForImageTextToText" if model_type in WRAPPERS else "AutoModelForCausalLM"
+
+
 @cache
 def scratch():
     return tempfile.TemporaryDirectory(prefix="redpoll-tests-")
@@ -129,7 +153,7 @@ def scratch():
 @cache
 def tiny(name, dtype=torch.float32):
     """The folder of a random checkpoint, saved in shards."""
-    model_type, settings, kind = ENCODERS.get(name) or (*TINY[name], "AutoModelForCausalLM")
+    model_type, settings, kind = ENCODERS.get(name) or (*TINY[name], kind_of(TINY[name][0]))
     tokens = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
     if model_type in ("phi3", "smollm3"):  # their own lies outside this vocabulary
         tokens["pad_token_id"] = None
@@ -151,7 +175,8 @@ def edited(folder, tmp_path, drop=(), **changes):
     return tmp_path
 
 
-def oracle(name, kind="AutoModelForCausalLM"):
+def oracle(name, kind=None):
+    kind = kind or kind_of(transformers.AutoConfig.from_pretrained(name).model_type)
     model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
     if getattr(model.config, "attn_logit_softcapping", None):  # the default implementation leaves the cap out
         model.set_attn_implementation("eager")

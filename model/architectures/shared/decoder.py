@@ -11,6 +11,7 @@ from ...program.ops import Activation, AttentionSpec, Norm
 from ...program.program import Program
 from ...program.rope import Rope
 from ...program.weight import Weight
+from .. import WRAPPERS
 from .architecture import Architecture, Config, activation_named
 from .rope_config import ScaledRope, read_rope, shared_rope_parameters
 
@@ -39,9 +40,23 @@ class Decoder(Architecture):
     overflows_float16 = False  # in its activations
 
     def __init__(self, checkpoint: Checkpoint, max_context: int | None = None) -> None:
+        self.wrapper = WRAPPERS.get(checkpoint.config["model_type"])
         super().__init__(checkpoint, max_context)
+        if self.wrapper:
+            self.embedding_name = "model.language_model.embed_tokens"
+            self.layers_name = "model.language_model.layers"
+            self.final_norm_name = "model.language_model.norm"
         self.width: int = self.config["hidden_size"]
         self.ropes: dict[str, ScaledRope] = {}  # by their parameters, so that layers share a table
+
+    def given_config(self) -> Config:
+        config = self.checkpoint.config
+        if not self.wrapper:
+            return config
+        text_config = config.get("text_config") or {}
+        # Older configs have the key only in there. A stored head that differs is used in any case.
+        tied = config.get("tie_word_embeddings", self.wrapper.ties_embeddings) or text_config.get("tie_word_embeddings")
+        return text_config | {"tie_word_embeddings": bool(tied)}
 
     # The forward pass
 
@@ -107,14 +122,18 @@ class Decoder(Architecture):
         renormalized: bool,
         matrix_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> Rows:
-        ups = []
-        downs = []
-        for expert in range(num_experts):
-            gate_name, up_name, down_name = (f"{name}.experts.{expert}.{each}" for each in matrix_names)
-            gate = self.matrix(gate_name, inner_width, x.width)
-            up = self.matrix(up_name, inner_width, x.width)
-            ups.append(Weight.stack(gate, up))
-            downs.append(self.matrix(down_name, x.width, inner_width))
+        if self.checkpoint.has(f"{name}.experts.gate_up_proj"):
+            ups = self.checkpoint.stack(f"{name}.experts.gate_up_proj", num_experts, 2 * inner_width, x.width)
+            downs = self.checkpoint.stack(f"{name}.experts.down_proj", num_experts, x.width, inner_width)
+        else:
+            ups = []
+            downs = []
+            for expert in range(num_experts):
+                gate_name, up_name, down_name = (f"{name}.experts.{expert}.{each}" for each in matrix_names)
+                gate = self.matrix(gate_name, inner_width, x.width)
+                up = self.matrix(up_name, inner_width, x.width)
+                ups.append(Weight.stack(gate, up))
+                downs.append(self.matrix(down_name, x.width, inner_width))
         scores = self.dense(x, f"{name}.gate", num_experts)
         top_k = self.config["num_experts_per_tok"]
         return x.experts(scores, ups, downs, top_k=top_k, renormalized=renormalized, activation=self.activation())

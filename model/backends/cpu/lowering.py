@@ -91,6 +91,7 @@ class Lowering:
         self.buffers: dict[object, torch.Tensor] = {}
         self.tilings: dict[int, Tiling] = {}  # by the size of group
         self.padded = cache(padded)  # so that the layers which share a tensor share its copy
+        self.query_growth = cache(lambda growth: Pointer.to(growth.factors(torch.arange(capacity.max_context))))
         self.rotations = cache(lambda rope: padded(rope.table(capacity.max_context)))
 
         self.table = Table()
@@ -274,6 +275,7 @@ class Lowering:
             query_norm=self._norm(spec.query_norm and spec.query_norm.for_each_of(spec.num_heads)),
             key_norm=self._norm(spec.key_norm and spec.key_norm.for_each_of(spec.num_kv_heads)),
             rope=rope,
+            query_growth=self.query_growth(spec.query_growth) if spec.query_growth else NULL,
             key_factors=padded(1 / factors.keys) if factors else NULL,
             value_factors=padded(1 / factors.values) if factors else NULL,
         )

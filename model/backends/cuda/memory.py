@@ -38,6 +38,7 @@ class Memory:
         self.weights = self._allocate_weights(options)
         self.on_card = cache(lambda tensor: None if tensor is None else tensor.to(device))
         self.rotations = cache(lambda rope: rope.table(capacity.max_context).to(device))
+        self.query_growth = cache(lambda growth: growth.factors(torch.arange(capacity.max_context)).to(device))
         self.workspaces: dict[object, torch.Tensor] = {}
 
         # float16 has three bits more than bfloat16, and is used wherever its range is enough.

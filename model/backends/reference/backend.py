@@ -178,6 +178,8 @@ class ReferenceBackend:
             rotations = self.rope_table(spec.rope)[batch.positions, None].to(queries)
             queries = rotate(queries, spec.rope, rotations)
             keys = rotate(keys, spec.rope, rotations)
+        if spec.query_growth:
+            queries = queries * spec.query_growth.factors(torch.from_numpy(batch.positions)).to(queries)[:, None, None]
         self.layers[op.layer][slots_of(batch, slice(None), batch.positions)] = torch.stack([keys, values], dim=1)
         return queries.flatten(1)
 

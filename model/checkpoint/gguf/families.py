@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...errors import StartupError
 from . import tensor_names
 from .metadata import shown
-from .rope import TRAINED_CONTEXT, TYPE, read_rope, read_theta
+from .rope import TRAINED_CONTEXT, TYPE, read_rope, read_theta, trained_context
 from .settings import Config, Settings
 
 RMS_EPSILON = "attention.layer_norm_rms_epsilon"
@@ -56,6 +56,18 @@ def llama(settings: Settings) -> Config:
         return dense(settings, "mistral" if window else "llama") | {"sliding_window": window}
     sizes = {"intermediate_size": settings.size("feed_forward_length"), "sliding_window": window}
     return rms_decoder(settings, "mixtral") | settings.experts() | sizes
+
+
+def mistral3(settings: Settings) -> Config:
+    keys = settings.keys
+    config = dense(settings, "ministral3")
+    config["rope_parameters"] |= {
+        "mscale": 1.0,
+        "mscale_all_dim": keys.number("rope.scaling.yarn_log_multiplier", 0),
+        "llama_4_scaling_beta": keys.number("attention.temperature_scale", 0),
+        TRAINED_CONTEXT: trained_context(settings),
+    }
+    return config
 
 
 def granite(settings: Settings) -> Config:
@@ -200,6 +212,8 @@ def t5(settings: Settings) -> Config:
 
 
 GEMMA = Family(gemma2, tensor_names.POST_NORMED_DECODER, adds_one_to_norms=True, overflows_float16=True)
+QWEN3 = Family(lambda settings: dense(settings, "qwen3"))
+QWEN3_MOE = Family(lambda settings: qwen_moe(settings, "qwen3_moe", renormalizes=True))
 
 # By `general.architecture`.
 FAMILIES = {
@@ -211,12 +225,15 @@ FAMILIES = {
     "gptneox": Family(gpt_neox, tensor_names.NEOX),
     "granite": Family(granite, interleaves_heads=True),
     "llama": Family(llama, interleaves_heads=True),
+    "mistral3": Family(mistral3, interleaves_heads=True),
     "olmo2": Family(olmo2, tensor_names.POST_NORMED_DECODER),
     "phi3": Family(phi3),
     "qwen2": Family(lambda settings: dense(settings, "qwen2")),
     "qwen2moe": Family(qwen2_moe),
-    "qwen3": Family(lambda settings: dense(settings, "qwen3")),
-    "qwen3moe": Family(lambda settings: qwen_moe(settings, "qwen3_moe", renormalizes=True)),
+    "qwen3": QWEN3,
+    "qwen3moe": QWEN3_MOE,
+    "qwen3vl": QWEN3,
+    "qwen3vlmoe": QWEN3_MOE,
     "smollm3": Family(lambda settings: dense(settings, "smollm3"), interleaves_heads=True),
     "starcoder": Family(gpt2, tensor_names.GPT2),
     "t5": Family(t5, tensor_names.T5, overflows_float16=True),

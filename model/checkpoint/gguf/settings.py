@@ -42,6 +42,9 @@ REDUNDANT_KEYS = {
     "expert_shared_feed_forward_length",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
+    # These two matter only to images.
+    "rope.dimension_sections",
+    "n_deepstack_layers",
 }
 
 

@@ -28,6 +28,7 @@ class StoreOp(Record):
     query_norm: NormVectors  # these two have vectors for each head
     key_norm: NormVectors
     rope: RopeTable
+    query_growth: Floats  # a factor for each position, or null
     key_factors: Floats  # [head][head_size], or null; see outliers.py
     value_factors: Floats
 
@@ -45,7 +46,11 @@ def rotate_and_store(op: StoreOp, step: Step, cache: Pointer, task: int, scratch
     for query_head in range(head * op.group_size, (head + 1) * op.group_size):
         start = query_head * size
         query = normalize(row_of(op.queries, row) + start, temporary, size, op.query_norm, start)
-        rotate(op.rope, position, query, row_of(op.y, row) + start, size, spare)
+        y = row_of(op.y, row) + start
+        rotate(op.rope, position, query, y, size, spare)
+        if op.query_growth:
+            for at in range(0, size, LANES):
+                store_first(y + at, load(y + at) * op.query_growth[position], size - at, spare)
 
     start = head * size
     normed_key = normalize(row_of(op.keys, row) + start, temporary, size, op.key_norm, start)

@@ -69,6 +69,7 @@ def rotate_and_store(
     values: Tensor,
     cache: Tensor,  # this layer's part of block 0
     rotations: Tensor,  # [position, ROPE_WIDTH], or None
+    query_growth: Tensor,  # a factor for each position, or None
     query_norm_scale: Tensor,
     query_norm_shift: Tensor,
     key_norm_scale: Tensor,
@@ -120,6 +121,8 @@ def rotate_and_store(
         HEAD_SIZE,
         PADDED,
     )
+    if query_growth is not None:
+        rotated_queries *= tl.load(query_growth + position)
     key = norm_and_rotate(
         keys + row * KEYS_STRIDE,
         key_heads,

@@ -39,6 +39,7 @@ class AttentionLowering:
             **norm_arguments(memory, query_norm, "query_norm"),
             **norm_arguments(memory, key_norm, "key_norm"),
             rotations=spec.rope and memory.rotations(spec.rope),
+            query_growth=spec.query_growth and memory.query_growth(spec.query_growth),
             ROPE_WIDTH=spec.rope.width if spec.rope else 0,
             INTERLEAVED=spec.rope is not None and spec.rope.interleaved,
             PADDED_GROUP=next_power_of_2(spec.group_size),
