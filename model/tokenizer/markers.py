@@ -26,7 +26,7 @@ class Markers:
         # Only letters and digits, which a template's filters, such as tojson, leave alone.
         self._quotes = {text: f"q{secret}x{token}x" for text, token in ids.items()}
         self._texts = {token["id"]: token["content"] for token in added_tokens}
-        self._marker_pattern = re.compile(any_of(ids) or MATCHES_NOTHING)
+        self._marker_pattern = re.compile(f"({any_of(ids) or MATCHES_NOTHING})")
         self._alias_pattern = re.compile(f"<{secret}:([0-9]+)>")
         self._quote_pattern = re.compile(f"q{secret}x([0-9]+)x")
 
@@ -41,6 +41,10 @@ class Markers:
 
     def unalias(self, text: str) -> str:
         return self._alias_pattern.sub(self._spell, text)
+
+    def split(self, text: str) -> list[str]:
+        """Every other part is a marker, from the second on."""
+        return self._marker_pattern.split(text)
 
     def _spell(self, match: re.Match[str]) -> str:
         return self._texts[int(match[1])]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import groupby
 
 import tiktoken
 import tokenizers
@@ -93,6 +94,14 @@ class Tokenizer:
 
     def is_control(self, text: str) -> bool:
         return self.added.get(text) in self.control_ids
+
+    def split_at_controls(self, text: str) -> list[str | int]:
+        """The id of each control token in a template's own text, and the text between them."""
+        parts: list[str | int] = []
+        for are_controls, run in groupby(filter(None, self._markers.split(text)), self.is_control):
+            pieces = list(run)
+            parts += [self.added[marker] for marker in pieces] if are_controls else ["".join(pieces)]
+        return parts
 
     def ids_of(self, name: str) -> list[int]:
         """Every id that the model's files give for bos_token, eos_token or the like."""

@@ -16,8 +16,13 @@ BITS_PER_WORD = 32
 class Constraint(Protocol):
     """A grammar, or a model's bans. The engine knows only this, because a bare GPU host may lack llguidance."""
 
-    masks: list[np.ndarray]  # for the next token, and then for the one after each token that `look_ahead` passed
-    is_complete: bool  # whether no token may follow
+    @property
+    def masks(self) -> list[np.ndarray]:
+        """For the next token, and then for the one after each token that `look_ahead` passed."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no token may follow."""
 
     @property
     def num_taken(self) -> int:

@@ -49,6 +49,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         vocabulary = Vocabulary(tokenizer, vocab_size)
+        self.token_bytes = vocabulary.tokens
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         self.tokenizer = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.end_tokens)
         self.threads = ThreadPoolExecutor(MAX_COMPILING)

@@ -48,6 +48,15 @@ class GrammarConstraint:
         self.taken += forced
         return forced
 
+    def allows(self, tokens: list[int]) -> bool:
+        return self.matcher.validate_tokens(tokens) == len(tokens)
+
+    def force(self, tokens: list[int]) -> list[int]:
+        """Take tokens that were not drawn. Return them, and those that must follow."""
+        self.matcher.consume_tokens(tokens)
+        self.taken += tokens
+        return tokens + self.advance(None)
+
     def look_ahead(self, draft: list[int]) -> int:
         """Find a draft's masks for as far as time and the grammar allow. Return how many tokens that is."""
         self._drop_guesses_unlike(draft)

@@ -23,9 +23,11 @@ class Vocabulary:
 
     def __call__(self, piece: bytes) -> list[int]:
         """The tokens for a piece of text that a grammar forces."""
-        tokens = self.tokenizer.encode_text(self.lead_in + piece.decode())[self.num_lead_in_tokens :]
-        if self._spells_exactly(tokens, piece):
-            return tokens
+        # A marker that is no control token has a token too, and the model knows it only by that.
+        for encode in (self.tokenizer.encode, self.tokenizer.encode_text):
+            tokens = encode(self.lead_in + piece.decode())[self.num_lead_in_tokens :]
+            if self._spells_exactly(tokens, piece):
+                return tokens
         return self._spell_greedily(piece)
 
     def _spells_exactly(self, tokens: list[int], piece: bytes) -> bool:

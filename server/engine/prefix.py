@@ -1,7 +1,9 @@
-"""Compare two lists of tokens from their start."""
+"""Compare two lists from their start."""
+
+from collections.abc import Sequence
 
 
-def common_prefix_length(first: list[int], second: list[int]) -> int:
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     for index, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return index

@@ -35,6 +35,16 @@ class Bans:
 
 
 @dataclass(frozen=True)
+class ReasoningBudget:
+    """If a reply's thoughts are still open after `max_tokens`, they are closed for it. It needs a grammar."""
+
+    max_tokens: int
+    opener: bytes  # what a reply with thoughts starts with; empty if the prompt has opened them
+    closer: bytes
+    closing_tokens: list[int]  # that spell the closer
+
+
+@dataclass(frozen=True)
 class Request:
     """One choice for one prompt."""
 
@@ -52,6 +62,7 @@ class Request:
     score_prompt: bool = False  # whether the prompt's own logprobs are wanted
     grammar: str | None = None  # in llguidance's dialect of Lark
     fallback_grammar: str | None = None  # allows all that `grammar` does, and takes over if that proves too complex
+    reasoning_budget: ReasoningBudget | None = None
     bans: Bans | None = None
     prediction: list[int] = field(default_factory=list)  # what the reply is likely to contain
 

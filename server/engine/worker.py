@@ -15,6 +15,8 @@ from ..ipc.child_process import run_as_child
 from ..ipc.framing import Channel
 from ..ipc.messages import Abort, Load, Loaded, Report, RequireCuda, Tally
 from ..logs import configure_logging
+from .budget import BudgetConstraint
+from .constraint import Constraint
 from .engine import Engine
 from .grammar import CompiledGrammar, GrammarCompiler, use_deep_stacks
 from .grammar_constraint import GrammarError
@@ -108,11 +110,19 @@ class Worker:
         rounds = zip_longest(*groups.values())
         return [arrival for arrival in chain.from_iterable(rounds) if arrival is not None]
 
+    def _constraint_for(self, arrival: Arrival) -> Constraint | None:
+        if arrival.grammar is None:
+            return None
+        grammar = arrival.grammar.result().start()
+        budget = arrival.request.reasoning_budget
+        if budget is None:
+            return grammar
+        return BudgetConstraint(grammar, budget, self.compilers[arrival.request.model].token_bytes)
+
     def _add_to_engine(self, arrival: Arrival) -> None:
         request = arrival.request
         try:
-            constraint = arrival.grammar.result().start() if arrival.grammar else None
-            self.engines[request.model].add(request, constraint)
+            self.engines[request.model].add(request, self._constraint_for(arrival))
         except GrammarError:
             self.unsent_updates.append(Update(request.id, finish="bad_grammar"))
         except Exception as error:

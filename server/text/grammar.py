@@ -4,29 +4,33 @@ import re
 
 from ...model.tokenizer.tokenizer import Tokenizer
 from ..engine.grammar import find_fault
-from .form import THINK, THINK_END, ReplyForm
+from .form import ReplyForm
 from .json_values import Json
 from .schema.detail import Detail
 from .schema.forced_runs import longest_forced_run
+from .schema.keywords import InvalidSchema
 from .schema.lark import Bounds, Rules, literal, repeated
 from .schema.loose import loose_rule
+from .schema.parameters import ParameterWriter, check_enforceable
+from .schema.spelling import Speller
 from .schema.strict import strict_rule
 from .schema.values import ValueRules
+from .syntax.calls import MAX_CALLS, ToolFormat
 
 # llguidance works out a forced run whole, however long. With this option each token is drawn under its mask instead.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 MAX_FORCED_RUN = 8192  # characters
-MAX_CALLS = 16
 ANY_TEXT = "/(?s:.*)/"
 NEWLINES_AFTER_REASONING = r"/\n{1,2}/?"
 WHITESPACE = r"/\s*/"
+SHORTEST_CALL_START = 4  # characters. One that is shorter, such as a bracket, may well start prose
 # The pieces into which llguidance's lexer cuts JSON.
 JSON_LEXEME = re.compile(
     r"""
       "[^"]*"       # a string
     | [:,][ ]       # a separator, with its space
-    | [{\[]         # an opening bracket
-    | [^"{\[:,]+    # a run of anything else
+    | [^"{\[:,]+    # a run with none of those, and no opening bracket
+    | .
     """,
     re.VERBOSE,
 )
@@ -34,9 +38,7 @@ JSON_LEXEME = re.compile(
 
 def write_grammar(form: ReplyForm, tokenizer: Tokenizer, detail: Detail = Detail.ALL) -> str | None:
     """None if the reply is free text. `detail` applies to the schemas that are not strict."""
-    if not form.tools and form.schema is None:
-        return None
-    return GrammarWriter(form, tokenizer, detail).write()
+    return None if form.is_free_text else GrammarWriter(form, tokenizer, detail).write()
 
 
 class GrammarWriter:
@@ -44,17 +46,19 @@ class GrammarWriter:
 
     def __init__(self, form: ReplyForm, tokenizer: Tokenizer, detail: Detail) -> None:
         self.form = form
-        self.tool_format = form.tool_format
-        self.tokenizer = tokenizer
+        self.channels = form.channels
         self.rules = Rules(ANY=ANY_TEXT)
+        self.speller = Speller(self.rules, tokenizer)
         self.values = ValueRules(self.rules, detail, compiles)
+        self.arguments: dict[str, str] = {}  # each tool's rule
 
     def write(self) -> str:
-        endings = []
+        endings: list[str] = []
         if self.form.tools:
-            endings.append(self._calls())
+            self.arguments = {name: self._arguments(name) for name in self.form.tools}
+            endings += map(self._calls, self.form.tool_formats)
         if not self.form.must_call:
-            endings.append(self._content())
+            endings.append(f"{self.speller.fixed(self.channels.answer)} {self._content()}")
         self.rules["start"] = f"{self._reasoning()} ({' | '.join(endings)})"
 
         schemas = [self.form.schema or {}, *self.form.tools.values()]
@@ -65,75 +69,83 @@ class GrammarWriter:
     def _reasoning(self) -> str:
         if self.form.reasoning == "no":
             return ""
-        has_begun = self.form.reasoning == "begun"
-        text = "ANY" if has_begun else f"{self._marker(THINK)} ANY"
-        thoughts = self._up_to_marker("thoughts", text, THINK_END)
-        reasoning = f"({thoughts} {NEWLINES_AFTER_REASONING})"
-        return reasoning if has_begun else f"{reasoning}?"
+        thoughts = self.speller.up_to("ANY", self.channels.think_end)
+        if not self.channels.answer:
+            thoughts += f" {NEWLINES_AFTER_REASONING}"
+        if self.form.reasoning == "begun":
+            return thoughts
+        return f"({self.speller.fixed(self.channels.think)} {thoughts})?"
 
     def _content(self) -> str:
         if self.form.schema is None:
             return self._prose()
-        return self._json("answer", self.form.schema, is_strict=self.form.is_strict)
+        return self._json(self.form.schema, is_strict=self.form.is_strict)
 
     def _prose(self) -> str:
         # The lexer takes the longest match, so prose must not be able to start as anything else does.
         banned_starts = []
-        if self.form.reasoning == "maybe":
-            banned_starts.append(literal(THINK))
-        if self.tool_format.only_at_start:
-            banned_starts.append(f"{WHITESPACE} {literal(self.tool_format.opener)}")
+        if self.form.reasoning == "maybe" and not self.channels.answer:
+            banned_starts.append(literal(self.channels.think))
+        if self.form.tools and self.form.calls_only_at_start and not self.channels.answer:
+            banned_starts += [f"{WHITESPACE} {literal(start)}" for start in self._call_starts()]
         self.rules["PROSE"] = "ANY" + "".join(f" & ~({start} ANY)" for start in banned_starts)
         return "PROSE"
 
-    def _calls(self) -> str:
-        tool_format = self.tool_format
-        arguments_rules = {}  # by the text from the tool's name up to its arguments
-        for index, (name, schema) in enumerate(self.form.tools.items()):
-            is_strict = name in self.form.strict_tools
-            arguments_rules[name + tool_format.after_name] = self._json(f"tool_{index}", schema, is_strict=is_strict)
+    def _call_starts(self) -> list[str]:
+        tool_format = self.form.tool_format
+        start = tool_format.opener + tool_format.before_name
+        if len(start) >= SHORTEST_CALL_START and not tool_format.has_ids:
+            return [start]
+        return [tool_format.opener + tool_format.head(name, self.form.call_id(0)) for name in self.form.tools]
 
-        opening, before_name = self._opening()
+    def _calls(self, tool_format: ToolFormat) -> str:
+        lead = ""
+        tag = ""
+        if not (self.form.must_call or self.form.calls_only_at_start):
+            tag = tool_format.tag
+            lead = self.speller.up_to(self._prose(), tag) if tag else ""
+        first_call = self._call(tool_format, 0, before=tool_format.opener, written=tag)
+        return f"{lead} {first_call} {self._later_calls(tool_format)} {self.speller.fixed(tool_format.closer)}"
+
+    def _later_calls(self, tool_format: ToolFormat) -> str:
+        separator = tool_format.separator
+        if separator is None or not self.form.parallel:
+            return ""
+        if not tool_format.has_ids:
+            return repeated(self._call(tool_format, 1, before=separator), Bounds(most=MAX_CALLS - 1))
+        later = ""
+        for index in reversed(range(1, MAX_CALLS)):
+            later = self.rules.add(f"{self._call(tool_format, index, before=separator)} {later}") + "?"
+        return later
+
+    def _call(self, tool_format: ToolFormat, index: int, before: str, written: str = "") -> str:
+        """Of any tool. `written` is the start of its text, if that has been matched already."""
+        call_id = self.form.call_id(index)
         # An answer in JSON may start as a call does. The lexer cannot go back, so the two must split into like pieces.
-        spell = literal if self.form.schema is None else as_json_lexemes
-        first_calls = [f"{spell(before_name + head)} {rule}" for head, rule in arguments_rules.items()]
-        self.rules["first_call"] = " | ".join(first_calls)
-        closer = literal(tool_format.closer)
-        if not (self.form.parallel and tool_format.between_calls):
-            return f"{opening} first_call {closer}"
+        spell = as_json_lexemes if index == 0 and self.form.schema is not None else literal
+        alternatives = []
+        for name, arguments in self.arguments.items():
+            head = (before + tool_format.head(name, call_id)).removeprefix(written)
+            alternatives.append(f"{self.speller.fixed(head, spell)} {arguments}")
+        return self.rules.add(f"({' | '.join(alternatives)}) {self.speller.fixed(tool_format.tail(call_id))}")
 
-        self.rules["next_call"] = " | ".join(f"{literal(head)} {rule}" for head, rule in arguments_rules.items())
-        later_calls = repeated(f"{literal(tool_format.between_calls)} next_call", Bounds(most=MAX_CALLS - 1))
-        return f"{opening} first_call {later_calls} {closer}"
+    def _arguments(self, tool: str) -> str:
+        schema = self.form.tools[tool]
+        is_strict = tool in self.form.strict_tools
+        parameters = self.form.tool_format.parameters
+        if not parameters:
+            return self._json(schema, is_strict)
+        if is_strict:
+            check_enforceable(schema)
+            if fault := find_fault(f"start: {strict_rule(schema)}"):
+                raise InvalidSchema(fault)
+        # The parser goes by the keys' types, so those are always enforced.
+        detail = Detail.ALL if is_strict else min(self.values.detail, Detail.SHAPE)
+        key_types = self.form.key_types(tool)
+        return ParameterWriter(schema, parameters, key_types, self.values.at(detail), self.speller, is_strict).write()
 
-    def _opening(self) -> tuple[str, str]:
-        """What comes before the first tool's name: a piece of grammar, then text that is lexed with that name."""
-        form = self.form
-        opener = self.tool_format.opener
-        before_name = self.tool_format.before_name
-        prose_may_come_first = not (form.must_call or form.calls_only_at_start)
-        if prose_may_come_first:
-            return self._up_to_marker("lead", self._prose(), opener), before_name
-        prose_may_come_instead = form.schema is None and not form.must_call
-        if prose_may_come_instead or self.tokenizer.is_control(opener):
-            return self._marker(opener), before_name
-        return "", opener + before_name
-
-    def _json(self, name: str, schema: Json, is_strict: bool) -> str:
-        self.rules[name] = strict_rule(schema) if is_strict else loose_rule(schema, self.values)
-        return name
-
-    def _up_to_marker(self, name: str, text: str, marker: str) -> str:
-        """A rule for `text` up to and including the first `marker`."""
-        # Text cannot run past a control token. It can run past other markers, unless the rule is lazy.
-        declaration = name if self.tokenizer.is_control(marker) else f"{name}[lazy]"
-        self.rules[declaration] = f"{text} {self._marker(marker)}"
-        return name
-
-    def _marker(self, marker: str) -> str:
-        if self.tokenizer.is_control(marker):
-            return f"<[{self.tokenizer.added[marker]}]>"  # the token with this id
-        return literal(marker)
+    def _json(self, schema: Json, is_strict: bool) -> str:
+        return self.rules.add(strict_rule(schema)) if is_strict else loose_rule(schema, self.values)
 
 
 def compiles(rule_body: str) -> bool:

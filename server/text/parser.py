@@ -1,222 +1,127 @@
 """Split a reply into reasoning, content and tool calls while it arrives. The grammar guarantees a call's shape."""
 
-from collections.abc import Callable
+import re
+from contextlib import suppress
+from functools import partial
+from itertools import count
 from typing import Literal, NamedTuple
 
 from ...model.tokenizer.tokenizer import Tokenizer
-from .form import THINK, THINK_END, ReplyForm
-from .stops import StopFinder
+from .arguments import ArgumentReader
+from .form import ReplyForm
+from .reader import Read, Reader, TextEnded
+from .syntax.calls import ToolFormat
 
 PieceKind = Literal["reasoning", "content", "call", "arguments"]
-State = Callable[[str], str]
+NEWLINES = re.compile(r"\n*")
 
 
 class Piece(NamedTuple):
-    """A `call` starts a call and holds its name; `arguments` continue the latest call."""
+    """A `call` starts a call and holds its name; `arguments` continue the latest call, in JSON."""
 
     kind: PieceKind
     text: str
 
 
 class ReplyParser:
-    """A state machine. Each state is a method that takes text, and returns what it leaves for the next state.
+    """`shown` has the control tokens that mean something in this reply, each with the text to give the parser for it.
 
-    The states come in this order, though a reply may start at a later one or skip some:
-
-        reply_start, reasoning_start, reasoning, after_reasoning, answer_start, content,
-        then before_name, name and arguments for each call, then after_calls
+    That is its quoted form, which the model cannot spell as text.
     """
 
     def __init__(self, form: ReplyForm, tokenizer: Tokenizer) -> None:
         self.form = form
-        self.tool_format = form.tool_format
         self.tokenizer = tokenizer
-        self.think = self._as_read(THINK)
-        self.think_end = self._as_read(THINK_END)
-        self.opener = self._as_read(self.tool_format.opener)
-        self.shown = self._control_markers()
-
+        self.shown = {token: tokenizer.quote(tokenizer.decode([token])) for token in self._control_tokens()}
         self.pieces: list[Piece] = []  # not yet returned
-        self.held = ""  # text that the current state cannot pass on yet
-        self.finder = StopFinder([])  # looks for the text that ends the current state
-        self.call_syntax = ""  # what has been read since the opener, or since the last call's arguments
-        self.arguments_scanner = JsonScanner()
-        first_states = {"no": self._answer_start, "maybe": self._reply_start, "begun": self._reasoning_start}
-        self.state: State = first_states[form.reasoning]
         self.is_reasoning = form.reasoning == "begun"
-        self.is_in_calls = False
-
-    def _as_read(self, marker: str) -> str:
-        """A marker that is a control token is read in its quoted form, which the model cannot spell as text."""
-        return self.tokenizer.quote(marker) if self.tokenizer.is_control(marker) else marker
-
-    def _control_markers(self) -> dict[int, str]:
-        """The control tokens that mean something in this reply, each with the text for the detokenizer to give it."""
-        markers = []
-        if self.form.reasoning != "no":
-            markers += [THINK, THINK_END]
-        if self.form.tools:
-            markers.append(self.tool_format.opener)
-        controls = filter(self.tokenizer.is_control, markers)
-        return {self.tokenizer.added[marker]: self._as_read(marker) for marker in controls}
+        self.reader = Reader(self._as_read)
+        self.reading = self._reply()
 
     def add(self, text: str, is_last: bool = False) -> list[Piece]:
         """Return the pieces that are now certain. With the last text, that is all of them."""
-        while text:
-            text = self.state(text)
-        if is_last:
-            self._flush()
+        self.reader.text += text
+        self.reader.has_ended = is_last
+        next(self.reading, None)
         pieces = self.pieces
         self.pieces = []
         return pieces
 
-    def _flush(self) -> None:
-        if not self.is_in_calls:
-            self._emit("reasoning" if self.is_reasoning else "content", self.held + self.finder.flush())
-            return
-        # A call that ends before its name does is no call, but its text is not dropped.
-        closer = self.tool_format.closer
-        if not closer.startswith(self.call_syntax):
-            self._emit("content", self.call_syntax.removeprefix(closer))
+    def _control_tokens(self) -> set[int]:
+        channels = self.form.channels
+        texts = [channels.answer]
+        if self.form.reasoning != "no":
+            texts += [channels.think, channels.think_end]
+        if self.form.tools:
+            texts += [text for tool_format in self.form.tool_formats for text in tool_format.fixed_texts()]
+        return {part for text in texts for part in self.tokenizer.split_at_controls(text) if isinstance(part, int)}
+
+    def _as_read(self, fixed: str) -> str:
+        parts = self.tokenizer.split_at_controls(fixed)
+        return "".join(part if isinstance(part, str) else self.shown[part] for part in parts)
 
     def _emit(self, kind: PieceKind, text: str) -> None:
         if text:
             self.pieces.append(Piece(kind, self.tokenizer.unquote(text) if self.shown else text))
 
-    def _enter(self, state: State, until: str = "") -> None:
-        self.state = state
-        self.is_reasoning = state in (self._reasoning_start, self._reasoning)
-        self.held = ""
-        self.finder = StopFinder([until])
+    def _reply(self) -> Read[None]:
+        with suppress(TextEnded):
+            yield from self._reasoning()
+            yield from self._answer()
 
-    def _reply_start(self, text: str) -> str:
-        """Wait to see whether the reply starts with reasoning."""
-        text = self.held + text
-        if text.startswith(self.think):
-            self._enter(self._reasoning_start)
-            return text.removeprefix(self.think)
-        if self.think.startswith(text):
-            self.held = text
-            return ""
-        self._enter(self._answer_start)
-        return text
+    def _reasoning(self) -> Read[None]:
+        channels = self.form.channels
+        if self.form.reasoning == "maybe" and (yield from self.reader.take([channels.think])):
+            self.is_reasoning = True
+        if self.is_reasoning:
+            yield from self.reader.run_of(NEWLINES)
+            yield from self.reader.until([channels.think_end], partial(self._emit, "reasoning"))
+            self.is_reasoning = False
+            yield from self.reader.run_of(NEWLINES)
 
-    def _reasoning_start(self, text: str) -> str:
-        text = text.lstrip("\n")
-        if text:
-            self._enter(self._reasoning, until=self.think_end)
-        return text
+    def _answer(self) -> Read[None]:
+        form = self.form
+        emit_content = partial(self._emit, "content")
+        if form.tools and not form.calls_only_at_start:
+            tag = yield from self.reader.until([form.tool_format.tag], emit_content)
+            self.reader.put_back(tag)
+        if form.tools:
+            yield from self._calls()
+        # A call that ends before its arguments start is no call, but its text is not dropped.
+        yield from self.reader.take([form.channels.answer])
+        yield from self.reader.until([], emit_content)
 
-    def _reasoning(self, text: str) -> str:
-        self._emit("reasoning", self.finder.add(text))
-        if not self.finder.found:
-            return ""
-        rest = self.finder.held
-        self._enter(self._after_reasoning)
-        return rest
+    def _calls(self) -> Read[None]:
+        """If there are any. It takes a tool's whole name to tell."""
+        tool_format = yield from self._call(0, {each: each.opener for each in self.form.tool_formats})
+        if not tool_format:
+            return
+        if tool_format.separator is not None:
+            for index in count(1):
+                if not (yield from self._call(index, {tool_format: tool_format.separator})):
+                    break
+        rest = yield from self.reader.rest()
+        if self._as_read(tool_format.closer).startswith(rest):
+            raise TextEnded
 
-    def _after_reasoning(self, text: str) -> str:
-        text = text.lstrip("\n")
-        if text:
-            self._enter(self._answer_start)
-        return text
-
-    def _answer_start(self, text: str) -> str:
-        """If calls can come only here, wait to see whether one does. It takes a tool's whole name to tell."""
-        text = self.held + text
-        if not self.form.tools:
-            self._enter(self._content)
-            return text
-        if not self.form.calls_only_at_start:
-            self._enter(self._content, until=self.opener)
-            return text
-
-        before_name = self.opener + self.tool_format.before_name
-        call_starts = tuple(before_name + name + self.tool_format.after_name for name in self.form.tools)
-        if text.startswith(call_starts):
-            self._open_calls()
-            return text.removeprefix(self.opener)
-        if any(start.startswith(text) for start in call_starts):
-            self.held = text
-            return ""
-        self._enter(self._content)
-        return text
-
-    def _content(self, text: str) -> str:
-        self._emit("content", self.finder.add(text))
-        if not self.finder.found:
-            return ""
-        rest = self.finder.held
-        self._open_calls()
-        return rest
-
-    def _open_calls(self) -> None:
-        self.is_in_calls = True
-        self.call_syntax = self.opener
-        self._enter(self._before_name, until=self.tool_format.before_name)
-
-    def _before_name(self, text: str) -> str:
-        if self.finder.stops:  # in some formats the name follows the opener at once
-            self.call_syntax += text
-            self.finder.add(text)
-            if not self.finder.found:
-                return ""
-            text = self.finder.held
-            self.call_syntax = self.call_syntax.removesuffix(text)  # the next state reads it again
-        self._enter(self._name, until=self.tool_format.after_name)
-        return text
-
-    def _name(self, text: str) -> str:
-        self.call_syntax += text
-        self.held += self.finder.add(text)
-        if not self.finder.found:
-            return ""
-        self._emit("call", self.held)
-        self.call_syntax = ""
-        rest = self.finder.held
-        self._enter(self._arguments)
-        return rest
-
-    def _arguments(self, text: str) -> str:
-        end = self.arguments_scanner.find_end(text)
-        if end is None:
-            self._emit("arguments", text)
-            return ""
-        self._emit("arguments", text[:end])
-        if self.tool_format.between_calls:
-            self._enter(self._before_name, until=self.tool_format.between_calls)
+    def _call(self, index: int, leads: dict[ToolFormat, str]) -> Read[ToolFormat | None]:
+        """`leads` has what would come before it, in each format that it may have. Return the one that it has."""
+        call_id = self.form.call_id(index)
+        heads = {
+            lead + tool_format.head(name, call_id): (tool_format, name)
+            for tool_format, lead in leads.items()
+            for name in self.form.tools
+        }
+        head = yield from self.reader.take(heads)
+        if head is None:
+            return None
+        tool_format, name = heads[head]
+        self._emit("call", name)
+        arguments = ArgumentReader(self.reader, partial(self._emit, "arguments"))
+        tail = tool_format.tail(call_id)
+        if tool_format.parameters:
+            yield from arguments.parameters(tool_format.parameters, self.form.key_types(name), tail)
         else:
-            self._enter(self._after_calls)
-        return text[end:]
-
-    def _after_calls(self, text: str) -> str:
-        self.call_syntax += text
-        return ""
-
-
-class JsonScanner:
-    """Finds where a JSON object ends, in text that arrives in pieces."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self.is_in_string = False
-        self.is_escaped = False
-
-    def find_end(self, text: str) -> int | None:
-        """The index just past the bracket that closes it, or None if that is still to come."""
-        for index, character in enumerate(text):
-            if self.is_escaped:
-                self.is_escaped = False
-            elif self.is_in_string:
-                self.is_escaped = character == "\\"
-                self.is_in_string = character != '"'
-            else:
-                if character == '"':
-                    self.is_in_string = True
-                elif character in "{[":
-                    self.depth += 1
-                elif character in "}]":
-                    self.depth -= 1
-                if self.depth == 0:
-                    return index + 1
-        return None
+            yield from arguments.json()
+            yield from self.reader.expect(tail)
+        return tool_format

@@ -8,12 +8,14 @@ import jinja2
 
 from ...model.errors import StartupError
 from ...model.tokenizer.tokenizer import Tokenizer
-from .form import THINK, THINK_END
 from .jinja import create_environment
 from .json_values import Json
-from .tool_prompts import completed_tool, with_calls_as_text, with_short_ids, with_tools_as_text
-from .tools import find_tool_format
-from .turns import PROBE_CALL, TurnRules, probe_messages
+from .syntax.call_probe import CallProbe
+from .syntax.calls import HERMES, UNSHOWN_FORMATS, with_variants
+from .syntax.probe import NAMES, ReplyProbe
+from .tool_prompts import completed_tool, with_tools_as_text
+from .tool_support import QUESTION, ToolSupport
+from .turns import TurnRules
 
 # For a model that has no template of its own. A reply ends where the model starts another turn.
 PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n{% endfor %}Assistant:"
@@ -24,17 +26,7 @@ PLAIN_WITHOUT_TURNS = "{{ messages | map(attribute='content') | join('\n') }}"
 MAX_RENDER_SECONDS = 5  # of a core. Some templates take the square of the number of messages
 PARTS_BETWEEN_CLOCK_READS = 100
 MAX_REFUSAL_LENGTH = 200
-
-# Two valid tools that some templates fail on: one has no optional field, and one has a list of types.
-BARE_TOOL = {"type": "function", "function": {"name": "probe"}}
-NULLABLE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "",
-        "parameters": {"type": "object", "properties": {"probe": {"type": ["string", "null"]}}},
-    },
-}
+PROBE_TOOLS = [completed_tool({"type": "function", "function": {"name": name}}) for name in NAMES]
 
 
 class TemplateRefusal(Exception):
@@ -47,8 +39,6 @@ class ChatTemplate:
     def __init__(self, sources: dict[str, str], tokenizer: Tokenizer, has_turns: bool) -> None:
         self.tokenizer = tokenizer
         self.source = sources.get("default", "")
-        self.tool_format = find_tool_format(sources.get("tool_use", self.source))
-        self.reasons = THINK_END in self.source
         self.is_plain = not self.source
         self.stops = PLAIN_STOPS if self.is_plain and has_turns else []
 
@@ -60,12 +50,32 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise StartupError(f"the chat template is not valid: {error}") from None
 
+        self.no_tools: list[Json] | None = None  # as transformers passes it
+        if not self._try([QUESTION], tools=[]):  # Hermes' template for tools always goes through their list
+            self.no_tools = []
+        self.tools = ToolSupport.probe(self._try)
+        self._probe_syntax(sources.get("tool_use", self.source))
         self.rules = self._probe_turn_rules(tools=[])
-        self.rules_with_tools = self.rules
-        if self.tool_format.is_native:
-            self.rules_with_tools = self._probe_turn_rules(tools=[completed_tool(BARE_TOOL)])
-        self.shows_calls = self._shows_calls()
-        self.takes_any_tool = self._takes_tools([BARE_TOOL, NULLABLE_TOOL])
+        self.rules_with_tools = self._probe_turn_rules(PROBE_TOOLS) if self.knows_tools else self.rules
+
+    def _probe_syntax(self, tool_source: str) -> None:
+        end_markers = [self.tokenizer.decode([token]) for token in self.tokenizer.ids_of("eos_token")]
+
+        def render(messages: list[Json], add_generation_prompt: bool, tools: list[Json]) -> str:
+            return self._try(self.tools.in_its_form(messages), tools, add_generation_prompt)
+
+        with_tools = ReplyProbe(partial(render, tools=PROBE_TOOLS), tool_source, end_markers)
+        found = CallProbe(with_tools).find_format() if self.tools.shows_results else None
+        if not found and self.tools.lists_tools:
+            places = [tool_source] if self.tools.shows_calls else [tool_source, self.tokenizer.added]
+            hinted = [known for place in places for marker, known in UNSHOWN_FORMATS.items() if marker in place]
+            found = hinted[0] if hinted else None
+        self.knows_tools = found is not None
+        self.tool_format = with_variants(found, self.tokenizer.added) if found else HERMES
+
+        without_tools = ReplyProbe(partial(render, tools=[]), self.source, end_markers)
+        self.channels = without_tools.find_channels(self.tool_format.opener + self.tool_format.before_name)
+        self.reasoning_key = without_tools.find_reasoning_key()
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
         """The prompt, for `Tokenizer.encode`. Only the template's own markers become control tokens there."""
@@ -78,20 +88,31 @@ class ChatTemplate:
 
     def _adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
         """The messages and tools, in a form that this template takes."""
-        if not self.tool_format.is_native:
-            return self.rules.apply(with_tools_as_text(messages, tools)), []
-        if self.tool_format.id_length:
-            messages = [with_short_ids(message, self.tool_format.id_length) for message in messages]
-        if not self.shows_calls:
-            messages = [with_calls_as_text(message) for message in messages]
-        if not self.takes_any_tool:
-            tools = [completed_tool(tool) for tool in tools]
-        rules = self.rules_with_tools if tools else self.rules
-        return rules.apply(messages), tools
+        if self.knows_tools:
+            messages, tools = self.tools.adapt(messages, tools, self.tool_format)
+            rules = self.rules_with_tools if tools else self.rules
+        else:
+            messages, tools = with_tools_as_text(messages, tools), []
+            rules = self.rules
+        messages = [self._with_its_reasoning_key(message) for message in rules.apply(messages)]
+        return self.tools.in_its_form(messages), tools
 
-    def _run(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
+    def _with_its_reasoning_key(self, message: Json) -> Json:
+        thoughts = message.get("reasoning_content")
+        if not thoughts:
+            return message
+        if self.channels.answer and message.get("tool_calls") and message["content"]:
+            # Text before a call is no answer, and so has no channel but that of the thoughts.
+            return message | {self.reasoning_key: f"{thoughts}\n\n{message['content']}", "content": ""}
+        return message | {self.reasoning_key: thoughts}
+
+    def _run(self, messages: list[Json], tools: list[Json], variables: Json, add_generation_prompt: bool = True) -> str:
         template = self.tool_template if tools else self.template
-        conversation = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        conversation = {
+            "messages": messages,
+            "tools": tools or self.no_tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
         deadline = time.thread_time() + MAX_RENDER_SECONDS
         parts = []
         for part in template.generate(variables | conversation | self.tokenizer.named):
@@ -103,28 +124,19 @@ class ChatTemplate:
     def _probe_turn_rules(self, tools: list[Json]) -> TurnRules:
         return TurnRules.probe(partial(self._run, tools=tools, variables={}))
 
-    def _shows_calls(self) -> bool:
-        """SmolLM3's template lists the tools and shows their results, but leaves the calls out."""
-        messages = probe_messages(("user", "assistant", "tool"))
+    def _try(self, messages: list[Json], tools: list[Json], add_generation_prompt: bool = True) -> str:
+        """Empty if the template refuses them."""
         try:
-            text = self._run(messages, [completed_tool(BARE_TOOL)], variables={})
-        except Exception:  # its own error will reach the client
-            return True
-        return PROBE_CALL["function"]["name"] in text
-
-    def _takes_tools(self, tools: list[Json]) -> bool:
-        try:
-            self._run([{"role": "user", "content": "Hi"}], tools, variables={})
+            return self._run(messages, tools, {"enable_thinking": True}, add_generation_prompt)
         except Exception:
-            return False
-        return True
+            return ""
 
     def _quote_message(self, message: Json) -> Json:
         quoted = self._quote(message)
         if message["role"] == "assistant":
             # Templates look for the thoughts in a past reply, to take them out, so those markers must stay readable.
-            for marker in (THINK, THINK_END):
-                if not self.tokenizer.is_control(marker):
+            for marker in (self.channels.think, self.channels.think_end):
+                if marker and not self.tokenizer.is_control(marker):
                     quoted["content"] = quoted["content"].replace(self.tokenizer.quote(marker), marker)
         return quoted
 

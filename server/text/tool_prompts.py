@@ -7,15 +7,14 @@ from itertools import groupby
 
 from .json_values import Json
 from .schema.keywords import subschemas, types_of
-from .tools import GENERIC
+from .syntax.calls import HERMES, ID_LENGTH, ToolFormat
 
-GENERIC_INSTRUCTIONS = """You can call these tools:
+INSTRUCTIONS = """You can call these tools:
 {tools}
 
 To call one, write:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{its arguments}}}}
-</tool_call>"""
+{example}"""
+EXAMPLE_ID = "0" * ID_LENGTH
 
 GENERIC_MARKERS = "<tool_call> </tool_call> <tool_response> </tool_response>"
 
@@ -28,34 +27,73 @@ def with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
             results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
             rewritten.append({"role": "user", "content": "\n".join(results)})
         else:
-            rewritten += map(with_calls_as_text, run)
-    return with_instructions(rewritten, tools) if tools else rewritten
+            rewritten += [with_calls_as_text(message, HERMES) for message in run]
+    return with_instructions(rewritten, tools, HERMES) if tools else rewritten
 
 
-def with_calls_as_text(message: Json) -> Json:
+def with_calls_as_text(message: Json, tool_format: ToolFormat) -> Json:
     if not message.get("tool_calls"):
         return message
     rewritten = dict(message)
-    calls = GENERIC.write([call["function"] for call in rewritten.pop("tool_calls")])
+    calls = tool_format.write(rewritten.pop("tool_calls"))
     rewritten["content"] = f"{message['content']}\n{calls}" if message["content"] else calls
     return rewritten
 
 
-def with_instructions(messages: list[Json], tools: list[Json]) -> list[Json]:
+def with_instructions(messages: list[Json], tools: list[Json], tool_format: ToolFormat) -> list[Json]:
     """List the tools at the end of the system message, which is added if there is none."""
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions = GENERIC_INSTRUCTIONS.format(tools=listing)
+    arguments = tool_format.write_arguments({"name": "value"}) if tool_format.parameters else "{its arguments}"
+    call = tool_format.head("the tool's name", EXAMPLE_ID) + arguments + tool_format.tail(EXAMPLE_ID)
+    instructions = INSTRUCTIONS.format(tools=listing, example=tool_format.opener + call + tool_format.closer)
     first, *later = messages
     if first["role"] == "system":
         return [{"role": "system", "content": f"{first['content']}\n\n{instructions}"}, *later]
     return [{"role": "system", "content": instructions}, *messages]
 
 
-def with_short_ids(message: Json, length: int) -> Json:
-    """For a template that demands ids of one length. They are hashed, so a call and its result still match."""
+def with_one_call_a_turn(messages: list[Json]) -> list[Json]:
+    """For a template that takes no more. Each call becomes a turn of its own, which its result follows."""
+    rewritten: list[Json] = []
+    later_calls: list[Json] = []  # of the latest turn, not yet written
+    for message in messages:
+        if message["role"] != "tool":
+            rewritten += map(turn_for, later_calls)
+            calls = message.get("tool_calls", [])
+            later_calls = calls[1:]
+            rewritten.append(message | {"tool_calls": calls[:1]} if calls else message)
+            continue
+        answered = next((call for call in later_calls if call["id"] == message.get("tool_call_id")), None)
+        last_calls = rewritten[-1].get("tool_calls") if rewritten else None
+        if answered and last_calls and last_calls[0]["id"] != answered["id"]:  # the results are in another order
+            later_calls[later_calls.index(answered)] = last_calls[0]
+            rewritten[-1] |= {"tool_calls": [answered]}
+        elif answered and not last_calls:
+            later_calls.remove(answered)
+            rewritten.append(turn_for(answered))
+        rewritten.append(message)
+    return [*rewritten, *map(turn_for, later_calls)]
+
+
+def turn_for(call: Json) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def with_arguments_as_text(message: Json) -> Json:
+    """For a template that writes them out as they come."""
+    calls = []
+    for call in message.get("tool_calls", []):
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def with_short_ids(message: Json) -> Json:
+    """For a template that demands ids of one length. Others are hashed, so a call and its result still match."""
 
     def shorten(call_id: str) -> str:
-        return hashlib.sha256(call_id.encode()).hexdigest()[:length]
+        return call_id if len(call_id) == ID_LENGTH else hashlib.sha256(call_id.encode()).hexdigest()[:ID_LENGTH]
 
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": shorten(call["id"])} for call in message["tool_calls"]]}

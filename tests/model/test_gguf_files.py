@@ -97,7 +97,7 @@ def test_templates_end_tokens_and_sampling_come_from_the_file(tmp_path):
     keys |= {"general.sampling.penalty_last_n": 64}
     profile = start(tiny_gguf().changed(keys).write(tmp_path / "model.gguf"))
     assert profile.template.render([{"role": "user", "content": "Hi"}]) == "user: Hi</s>"
-    assert profile.template.tool_format.is_native
+    assert profile.template.knows_tools
     assert profile.end_tokens == {2, 259}
     assert profile.defaults == {"temperature": 0.6, "top_k": 20}
     assert profile.generation.not_applied(context=256) == ["general.sampling.penalty_last_n"]

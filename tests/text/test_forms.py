@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import jsonschema
 import numpy as np
@@ -14,13 +16,20 @@ from redpoll.model.tokenizer.tokenizer import Tokenizer
 from redpoll.server.engine.grammar import GrammarCompiler, find_fault
 from redpoll.server.engine.protocol import Request, Update
 from redpoll.server.text.choice import Choice, joined
-from redpoll.server.text.form import ReplyForm, reasoning_after
+from redpoll.server.text.form import ReplyForm
 from redpoll.server.text.grammar import write_grammar
 from redpoll.server.text.parser import ReplyParser
-from redpoll.server.text.tools import GENERIC, HERMES, LLAMA, MISTRAL, find_tool_format
+from redpoll.server.text.syntax.calls import HERMES
+from redpoll.server.text.syntax.channels import Channels
 from support.models import SMOL
 
 END = 2
+MISTRAL = replace(
+    HERMES, opener="[TOOL_CALLS][", before_name='{"name": "', after_arguments="}", separator=", ", closer="]"
+)
+LLAMA = replace(MISTRAL, opener="", after_name='", "parameters": ', separator=None, closer="")
+THINK_TAGS = Channels("<think>", "</think>")
+Form = partial(ReplyForm, channels=THINK_TAGS)
 NOTE = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 40}}, "required": ["name"]}
 TOOLS = {"note": NOTE, "note_all": {"type": "object", "additionalProperties": False}}
 TRICKY = r'{"name": "}\"]</tool_call>橶\\"}'
@@ -49,25 +58,25 @@ def read(tokens, form, tokenizer):
 
 SCRIPTS = [
     (
-        ReplyForm("maybe", None, TOOLS, HERMES),
+        Form("maybe", None, TOOLS, HERMES),
         f"<think>\nA <tool_call>?\n</think>\n\nOne <tool.\n"
         f"<tool_call>\n{ONE}\n</tool_call>\n<tool_call>\n{TWO}\n</tool_call>",
         [("reasoning", "A <tool_call>?\n"), ("content", "One <tool.\n"), *CALLS],
     ),
-    (ReplyForm("no", None, TOOLS, HERMES), "Just prose <tool_", [("content", "Just prose <tool_")]),
-    (ReplyForm("no", None, TOOLS, MISTRAL), f"So.[TOOL_CALLS][{ONE}, {TWO}]", [("content", "So."), *CALLS]),
-    (ReplyForm("no", None, TOOLS, MISTRAL, must_call=True), f"[TOOL_CALLS][{ONE}]", CALLS[:2]),
-    (ReplyForm("no", None, TOOLS, LLAMA), ONE.replace("arguments", "parameters"), CALLS[:2]),
-    (ReplyForm("no", None, TOOLS, LLAMA), f"Say {ONE}", [("content", f"Say {ONE}")]),
-    (ReplyForm("no", None, TOOLS, LLAMA), '{"nam": 1}', [("content", '{"nam": 1}')]),
-    (ReplyForm("no", NOTE, TOOLS, LLAMA), '{"name": "note"}', [("content", '{"name": "note"}')]),
-    (ReplyForm("no", NOTE, TOOLS, LLAMA), TWO.replace("arguments", "parameters"), CALLS[2:]),
-    (ReplyForm("no", NOTE, TOOLS, HERMES), '{"name": "<tool_call>"}', [("content", '{"name": "<tool_call>"}')]),
-    (ReplyForm("no", NOTE, TOOLS, HERMES), f"<tool_call>\n{TWO}\n</tool_call>", CALLS[2:]),
-    (ReplyForm("begun", NOTE), f"Hm </t</think>\n{TRICKY}", [("reasoning", "Hm </t"), ("content", TRICKY)]),
-    (ReplyForm("maybe", NOTE), TRICKY, [("content", TRICKY)]),
-    (ReplyForm("maybe"), "<think>a</think>b <thin", [("reasoning", "a"), ("content", "b <thin")]),
-    (ReplyForm("maybe"), "<thin", [("content", "<thin")]),
+    (Form("no", None, TOOLS, HERMES), "Just prose <tool_", [("content", "Just prose <tool_")]),
+    (Form("no", None, TOOLS, MISTRAL), f"So.[TOOL_CALLS][{ONE}, {TWO}]", [("content", "So."), *CALLS]),
+    (Form("no", None, TOOLS, MISTRAL, must_call=True), f"[TOOL_CALLS][{ONE}]", CALLS[:2]),
+    (Form("no", None, TOOLS, LLAMA), ONE.replace("arguments", "parameters"), CALLS[:2]),
+    (Form("no", None, TOOLS, LLAMA), f"Say {ONE}", [("content", f"Say {ONE}")]),
+    (Form("no", None, TOOLS, LLAMA), '{"nam": 1}', [("content", '{"nam": 1}')]),
+    (Form("no", NOTE, TOOLS, LLAMA), '{"name": "note"}', [("content", '{"name": "note"}')]),
+    (Form("no", NOTE, TOOLS, LLAMA), TWO.replace("arguments", "parameters"), CALLS[2:]),
+    (Form("no", NOTE, TOOLS, HERMES), '{"name": "<tool_call>"}', [("content", '{"name": "<tool_call>"}')]),
+    (Form("no", NOTE, TOOLS, HERMES), f"<tool_call>\n{TWO}\n</tool_call>", CALLS[2:]),
+    (Form("begun", NOTE), f"Hm </t</think>\n{TRICKY}", [("reasoning", "Hm </t"), ("content", TRICKY)]),
+    (Form("maybe", NOTE), TRICKY, [("content", TRICKY)]),
+    (Form("maybe"), "<think>a</think>b <thin", [("reasoning", "a"), ("content", "b <thin")]),
+    (Form("maybe"), "<thin", [("content", "<thin")]),
 ]
 
 
@@ -93,7 +102,7 @@ def test_a_scripted_reply_split_at_every_border(vocabulary, form, text, expected
 def test_whatever_the_grammar_allows_parses_to_valid_calls(vocabulary, seed):
     (tokenizer, compiler), generator = vocabulary, random.Random(seed)
     pick = generator.choice
-    form = ReplyForm(
+    form = Form(
         pick(["no", "maybe", "begun"]),
         pick([None, None, NOTE]),
         TOOLS,
@@ -130,11 +139,6 @@ def test_any_text_at_all_parses_without_a_crash(vocabulary):
         assert "arguments" not in kinds or kinds.index("call") < kinds.index("arguments")
 
 
-def test_the_format_is_found_from_the_template():
-    assert find_tool_format("{% if tools %}<tool_call>") == HERMES
-    assert find_tool_format('{{ tools }} ipython "parameters": ') == LLAMA
-    assert find_tool_format("{{ tools }}[TOOL_CALLS][") == MISTRAL
-    assert find_tool_format("{{ tools }}[TOOL_CALLS] [").before_name.startswith(" [")
-    assert find_tool_format("{{ tools }}<tool_call><function=") == find_tool_format("{{ messages }}") == GENERIC
+def test_a_prompt_may_open_or_close_the_thoughts():
     prompts = ["assistant\n", "assistant\n<think>\n", "<think>\n\n</think>\n\n"]
-    assert list(map(reasoning_after, prompts)) == ["maybe", "begun", "no"]
+    assert list(map(THINK_TAGS.reasoning_after, prompts)) == ["maybe", "begun", "no"]

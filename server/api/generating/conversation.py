@@ -1,11 +1,14 @@
 """From messages, tools and an output format to a Generation. Chat and Responses both come through here."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 from pydantic_core import from_json, to_json
 
-from ...text.form import ReplyForm, reasoning_after
+from ...engine.protocol import ReasoningBudget
+from ...text.form import ReplyForm
 from ...text.schema.keywords import takes_no_keys, types_of
+from ...text.syntax.calls import ID_LENGTH, MAX_CALLS
 from ...text.template import TemplateRefusal
 from ..errors import ApiError
 from ..record import RequestRecord
@@ -32,6 +35,7 @@ class Conversation:
     parallel_calls: bool
     prediction: str = ""  # what the reply is likely to contain
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # in tokens
     template_variables: Json = field(default_factory=dict)
     # What the route calls these fields, for its errors.
     messages_param: str
@@ -48,19 +52,24 @@ class Conversation:
         # A real chat template writes the special tokens itself.
         prompt = model.encode_prompt(text, add_special_tokens=template.is_plain, param=self.messages_param)
 
+        reasoning = template.channels.reasoning_after(text)
         form = ReplyForm(
-            reasoning=reasoning_after(text) if template.reasons else "no",
+            reasoning=reasoning,
             schema=self.content_schema,
             tools=callable_tools,
             tool_format=template.tool_format,
+            channels=template.channels,
             must_call=self.tool_mode == "required",
             parallel=self.parallel_calls,
             is_strict=self.is_strict,
             strict_tools=frozenset(function.name for function in self.functions if function.strict),
+            call_ids=call_ids_after(prompt) if callable_tools and template.tool_format.has_ids else (),
+            limits_reasoning=self.reasoning_budget is not None and reasoning != "no",
         )
         grammars = choose_grammars(form, model.text.tokenizer, self.format_param)
         if grammars.fullest and fields.min_tokens:
-            raise ApiError("'min_tokens' cannot be combined with tools or a JSON format.", "min_tokens")
+            reason = "'min_tokens' cannot be combined with tools, a JSON format or a budget for reasoning."
+            raise ApiError(reason, "min_tokens")
 
         job = Job(
             prompts=[prompt],
@@ -70,6 +79,7 @@ class Conversation:
             form=form,
             grammar=grammars.fullest,
             fallback_grammar=grammars.fallback,
+            reasoning_budget=self._budget_for(form, model),
             stops=template.stops,
             prediction=self._encode_prediction(model),
         )
@@ -113,12 +123,29 @@ class Conversation:
             reason = f"The model's chat template refused these messages: {error}"
             raise ApiError(reason, self.messages_param) from None
 
+    def _budget_for(self, form: ReplyForm, model: ServedModel) -> ReasoningBudget | None:
+        if self.reasoning_budget is None or not form.limits_reasoning:
+            return None
+        channels = form.channels
+        return ReasoningBudget(
+            max_tokens=self.reasoning_budget,
+            opener=b"" if form.reasoning == "begun" else channels.think.encode(),
+            closer=channels.think_end.encode(),
+            closing_tokens=model.text.tokenizer.encode(channels.think_end),
+        )
+
     def _encode_prediction(self, model: ServedModel) -> list[int]:
         """A prediction is only a hint, so one that is too long is cut and not refused."""
         if not self.prediction:
             return []
         text = self.prediction[: AMPLE_CHARACTERS_PER_TOKEN * model.max_context]
         return model.text.tokenizer.encode(text)[: model.max_context]
+
+
+def call_ids_after(prompt: list[int]) -> tuple[str, ...]:
+    """For a model that writes them. It reads them too, so a seeded reply repeats only if they do."""
+    digest = hashlib.shake_256(repr(prompt).encode()).hexdigest(MAX_CALLS * ID_LENGTH)
+    return tuple(digest[index * ID_LENGTH :][:ID_LENGTH] for index in range(MAX_CALLS))
 
 
 def with_parsed_calls(message: Json) -> Json:

@@ -11,6 +11,7 @@ from ...text.detokenizer import token_name
 from ...text.form import ReplyForm
 from .. import metrics
 from ..record import RequestRecord
+from ..reply.ids import new_id
 from ..reply.json_writer import LazyList
 from ..request.fields import Json
 from ..request.sampling_fields import SamplingFields
@@ -45,6 +46,7 @@ class Generation:
         form = job.form
         if form is None and model.loaded.start_token is not None:
             form = ReplyForm()  # a decoder's text does not continue its encoder's
+        self.form = form or ReplyForm()
         self.choices = [
             Choice(index, request, model.text.tokenizer, stops, form) for index, request in enumerate(self.requests)
         ]
@@ -97,6 +99,10 @@ class Generation:
             completion=sum(choice.num_tokens for choice in self.choices),
             reasoning=sum(choice.num_reasoning for choice in self.choices),
         )
+
+    def call_id(self, index: int) -> str:
+        """For a choice's call with that index: the one in the reply's own text, if that has any."""
+        return self.form.call_id(index) or new_id("call_")
 
     def describe_logprobs(self, scored: list[Scored]) -> LazyList:
         """Logprobs as chat and Responses show them, which leaves out the token that ends the turn."""

@@ -14,6 +14,7 @@ from ...text.json_values import measure
 from ...text.schema.detail import Detail
 from ...text.schema.keywords import InvalidSchema
 from ...text.schema.vocabulary import missing_characters
+from ...text.syntax.calls import ID
 from ..errors import ApiError
 from ..limits import KIB, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_SCHEMA_OBJECTS
 from ..request.fields import Json
@@ -47,7 +48,7 @@ def check_schema_sizes(schemas: list[Json | None], param: str) -> None:
 
 
 def choose_grammars(form: ReplyForm, tokenizer: Tokenizer, format_param: str) -> Grammars:
-    if form.schema is None and not form.tools:
+    if form.is_free_text:
         return Grammars(fullest=None, fallback=None)
     check_vocabulary(form, tokenizer, format_param)
     attempt = fullest_grammar(form, tokenizer)
@@ -64,12 +65,16 @@ def fullest_grammar(form: ReplyForm, tokenizer: Tokenizer) -> Attempt:
         try:
             grammar = write_grammar(form, tokenizer, detail) or ""
         except InvalidSchema as error:
-            return Attempt(fault=str(error))
+            return Attempt(fault=in_short(str(error)))
         fault = find_fault(grammar)
         if not fault:
             return Attempt(grammar=grammar)
+    return Attempt(fault=in_short(fault))
+
+
+def in_short(fault: str) -> str:
     first_line = fault.splitlines()[0]
-    return Attempt(fault=FAULT_POSITION.sub("", first_line)[:MAX_FAULT_LENGTH])
+    return FAULT_POSITION.sub("", first_line)[:MAX_FAULT_LENGTH]
 
 
 def check_each_schema(form: ReplyForm, tokenizer: Tokenizer, format_param: str) -> None:
@@ -90,7 +95,7 @@ def check_vocabulary(form: ReplyForm, tokenizer: Tokenizer, format_param: str) -
     """A vocabulary with no bytes in it, such as T5's, may lack some of JSON's characters."""
     refuse_missing(missing_characters(form.schema, tokenizer.lacks), format_param)
     if form.tools:
-        call_punctuation = form.tool_format.after_name + "{}"
+        call_punctuation = "".join(form.tool_format.fixed_texts()).replace(ID, "") + "{}"
         refuse_missing(set(filter(tokenizer.lacks, call_punctuation)), "tools")
 
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...engine.protocol import Request, Sampling
+from ...engine.protocol import ReasoningBudget, Request, Sampling
 from ...text.form import ReplyForm
 from ...text.generation_config import SAMPLING_DEFAULTS
 from ..errors import ApiError
@@ -27,6 +27,7 @@ class Job:
     form: ReplyForm | None = None  # None continues the prompt as plain text
     grammar: str | None = None
     fallback_grammar: str | None = None
+    reasoning_budget: ReasoningBudget | None = None
     stops: list[str] = field(default_factory=list)
     prediction: list[int] = field(default_factory=list)
 
@@ -66,6 +67,7 @@ def build_requests(model: ServedModel, fields: SamplingFields, job: Job, tenant:
                 score_prompt=job.score_prompt and choice == 0,  # the others would get the same scores
                 grammar=job.grammar,
                 fallback_grammar=job.fallback_grammar,
+                reasoning_budget=job.reasoning_budget,
                 bans=bans,
                 prediction=job.prediction,
             )

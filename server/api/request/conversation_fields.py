@@ -10,6 +10,7 @@ from .fields import Json, Schema
 
 ToolMode = Literal["auto", "none", "required"]
 Effort = Annotated[str, Field(max_length=100)]  # of reasoning; the template decides what each word means
+Budget = Annotated[int, Field(ge=0)]  # of tokens, for reasoning
 
 
 class TextPart(Schema):

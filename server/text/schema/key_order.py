@@ -12,7 +12,7 @@ Further optional keys are not recorded, and so could repeat.
 
 from dataclasses import dataclass
 
-from .lark import Bounds, Rules
+from .lark import Bounds, Punctuation, Rules
 
 TRACKED_KEYS = 52
 TRACKED_BITS = f"[0:{TRACKED_KEYS}]"
@@ -28,7 +28,7 @@ class Members:
     unlisted: str  # for a member with any other key, or empty if there may be none
     bounds: Bounds  # on how many the object has
 
-    def in_any_order(self, rules: Rules) -> str:
+    def in_any_order(self, rules: Rules, braces: Punctuation) -> str:
         """Add the rules for one or more members and the closing brace, and return a call to the first."""
         member = rules.new_name()
         after_member = rules.new_name()
@@ -36,7 +36,8 @@ class Members:
         for index, body in enumerate(self.listed):
             alternatives.append(f"{body} {after_member}::{self._record(index)}")
         rules[f"{member}::_"] = " | ".join(alternatives)
-        rules[f"{after_member}::_"] = f'"}}" %if {self._may_end()} | ", " {member}::_ %if {self._may_go_on()}'
+        going_on = f"{braces.comma} {member}::_ %if {self._may_go_on()}"
+        rules[f"{after_member}::_"] = f"{braces.closing} %if {self._may_end()} | {going_on}"
         return f"{member}::0"
 
     @property

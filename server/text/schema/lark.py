@@ -8,6 +8,8 @@ from ..json_values import Json
 # Fixed whitespace cannot loop, and makes the text between values forced, so that it needs no steps.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+NOTHING = '""'
+
 
 class Rules(dict[str, str]):
     """The body of each rule, by its name. A name in upper case is a terminal, which the lexer matches whole."""
@@ -24,8 +26,22 @@ class Rules(dict[str, str]):
         self[name] = body
         return name
 
+    def add_terminal(self, body: str) -> str:
+        """Only a terminal can say "and" or "not"."""
+        name = self.new_name().upper()
+        self[name] = body
+        return name
+
     def text(self) -> str:
         return "\n".join(f"{name}: {body}" for name, body in self.items())
+
+
+class Punctuation(NamedTuple):
+    """Pieces of grammar, for what stands around and between an object's members."""
+
+    opening: str
+    comma: str
+    closing: str
 
 
 class Bounds(NamedTuple):

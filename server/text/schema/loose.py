@@ -5,28 +5,17 @@ written out here, and it is given only the parts that hold none of them.
 """
 
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..json_values import Json, as_list
+from ..json_values import Json
 from .detail import Detail
 from .key_order import Members
-from .keywords import ADMITTING, TYPES
-from .lark import Bounds, key_literal, repeated
-from .merge import is_contradictory
-from .parts import PartCollector, Parts
+from .keywords import ADMITTING
+from .lark import Bounds, repeated
+from .parts import Conjunction, PartCollector, types_in
 from .values import ValueRules
 
-# A JSON string with no \u or \/ escape, by which a listed key could pass for another one.
-PLAIN_STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
 EMPTY_ARRAY = '"[" "]"'
-EMPTY_OBJECT = '"{" "}"'
-
-
-class Conjunction(NamedTuple):
-    """All that one value must satisfy. Each conjunction gets one rule."""
-
-    parts: Parts
-    decided: frozenset[int] = frozenset()  # the id() of each `anyOf` or `oneOf` list whose option is among the parts
 
 
 def loose_rule(schema: Json, values: ValueRules) -> str:
@@ -49,10 +38,14 @@ class LooseWriter:
 
     def write(self) -> str:
         root_name = self._rule_for(self.root)
+        self.finish()
+        return root_name
+
+    def finish(self) -> None:
+        """Write every rule that has been given a name."""
         while self.unwritten:
             name, conjunction = self.unwritten.popleft()
             self.rules[name] = self._body(conjunction)
-        return root_name
 
     def _rule_for(self, schema: Any) -> str:
         return self._name_of(Conjunction(self.collector.collect(schema)))
@@ -69,22 +62,14 @@ class LooseWriter:
         if self.collector.is_exhausted:
             first_part = next(iter(conjunction.parts.values()), {})
             return self.values.any_of_its_type(first_part)
-        if options := undecided_options(conjunction):
-            return self._alternatives(conjunction, options)
+        if branches := self.collector.branches(conjunction):
+            return " | ".join(map(self._name_of, branches))
         if not schema or schema.get("enum"):
             return self.values.single_value(schema)
-        implied_types = ["object"] if "properties" in schema else TYPES
-        return " | ".join(self._of_type(name, schema) for name in schema.get("type") or implied_types)
+        return " | ".join(self.of_type(name, schema) for name in types_in(schema))
 
-    def _alternatives(self, conjunction: Conjunction, options: list[Any]) -> str:
-        """A rule for each option together with all else that must hold."""
-        common = {part_id: part for part_id, part in conjunction.parts.items() if not holds_only(part, options)}
-        branches = [common | self.collector.collect(option) for option in options if option is not False]
-        possible = [branch for branch in branches if not is_contradictory(self.collector.merge(branch))]
-        decided = conjunction.decided | {id(options)}
-        return " | ".join(self._name_of(Conjunction(branch, decided)) for branch in possible or [common])
-
-    def _of_type(self, type_name: str, schema: Json) -> str:
+    def of_type(self, type_name: str, schema: Json) -> str:
+        """A rule's body, for a schema that has been merged."""
         schema = schema | {"type": [type_name]}
         if type_name == "object":
             return self._object(schema)
@@ -105,12 +90,13 @@ class LooseWriter:
             return EMPTY_ARRAY
 
         leading = [self._rule_for(item) for item in prefix[: bounds.most] or [later_item]]
-        rest = repeated(f'", " {self._rule_for(later_item)}', bounds.after(len(leading)))
+        rest = repeated(f"{self.values.comma} {self._rule_for(later_item)}", bounds.after(len(leading)))
         # From the back, because an item may be left out only with all that follow it.
         for index in reversed(range(1, len(leading))):
-            name = self.rules.add(f'", " {leading[index]} {rest}')
+            name = self.rules.add(f"{self.values.comma} {leading[index]} {rest}")
             rest = name if index < bounds.fewest else f"{name}?"
-        return enclosed("[", f"{leading[0]} {rest}", "]", may_be_empty=bounds.fewest == 0)
+        quantifier = "?" if bounds.fewest == 0 else ""
+        return f'"[" ({leading[0]} {rest}){quantifier} "]"'
 
     def _object(self, schema: Json) -> str:
         properties = schema.get("properties", {})
@@ -126,41 +112,41 @@ class LooseWriter:
         bounds = self._bounds(schema, "minProperties", "maxProperties")
         may_be_empty = not required and bounds.fewest == 0
         if bounds.most == 0 or not (listed or unlisted):
-            return EMPTY_OBJECT
-        if not listed:
-            rest = repeated(f'", " ({unlisted})', bounds.after(1))
-            return enclosed("{", f"({unlisted}) {rest}", "}", may_be_empty=may_be_empty)
+            return self._empty_object()
+        braces = self.values.braces
+        if listed:
+            self.collector.work += len(listed)
+            members = Members(listed, num_required=len(required), unlisted=unlisted, bounds=bounds)
+            body = f"{braces.opening} {members.in_any_order(self.rules, braces)}"
+        else:
+            rest = repeated(f"{braces.comma} ({unlisted})", bounds.after(1))
+            body = f"{braces.opening} ({unlisted}) {rest} {braces.closing}"
+        return f"{body} | {self._empty_object()}" if may_be_empty else body
 
-        self.collector.work += len(listed)
-        members = Members(listed, num_required=len(required), unlisted=unlisted, bounds=bounds)
-        body = f'"{{" {members.in_any_order(self.rules)}'
-        return f"{body} | {EMPTY_OBJECT}" if may_be_empty else body
+    def _empty_object(self) -> str:
+        return '"{" "}"'
 
     def _listed_member(self, schema: Json, key: str) -> str:
-        # A key may be required without being among the properties.
-        value = schema.get("properties", {}).get(key, schema.get("additionalProperties", True))
-        return self._member(key_literal(key), value)
+        return self._member(self.values.key(key), schema_of_listed_key(schema, key), key)
 
     def _unlisted_members(self, schema: Json, listed_keys: list[str]) -> str:
         """The alternatives for a member whose key is not listed. Empty if there are none."""
         members = []  # the rule of a key, and the schema of its value
         for pattern, value in schema.get("patternProperties", {}).items():
-            members.append((self.values.single_value({"type": ["string"], "pattern": pattern}), value))
+            members.append((self.values.key_matching({"pattern": pattern}), value))
         other_value = schema_of_other_keys(schema)
         if other_value is not False:
             members.append((self._other_key(schema, listed_keys), other_value))
         return " | ".join(self._member(key, value) for key, value in members if value is not False)
 
     def _other_key(self, schema: Json, listed_keys: list[str]) -> str:
-        if not listed_keys:
-            key_schema = self.collector.merge(self.collector.collect(schema.get("propertyNames")))
-            return self.values.single_value(key_schema | {"type": ["string"]})
-        terminal = self.rules.new_name().upper()  # only a terminal can say "and not"
-        self.rules[terminal] = f"{PLAIN_STRING} & ~({' | '.join(map(key_literal, listed_keys))})"
-        return terminal
+        if listed_keys:
+            return self.values.key_other_than(listed_keys)
+        return self.values.key_matching(self.collector.merge(self.collector.collect(schema.get("propertyNames"))))
 
-    def _member(self, key_rule: str, value_schema: Any) -> str:
-        return f'{key_rule} ": " {self._rule_for(value_schema)}'
+    def _member(self, key_rule: str, value_schema: Any, key: str | None = None) -> str:
+        """`key` is None if it is not listed."""
+        return f"{key_rule} {self.values.colon} {self._rule_for(value_schema)}"
 
     def _bounds(self, schema: Json, min_keyword: str, max_keyword: str) -> Bounds:
         """If the two contradict each other, the minimum wins."""
@@ -171,19 +157,9 @@ class LooseWriter:
         return Bounds(fewest, most)
 
 
-def undecided_options(conjunction: Conjunction) -> list[Any]:
-    """The first `anyOf` or `oneOf` that no option has been chosen from, or an empty list."""
-    for part in conjunction.parts.values():
-        for keyword in ("anyOf", "oneOf"):
-            options = as_list(part.get(keyword))
-            if options and id(options) not in conjunction.decided:
-                return options
-    return []
-
-
-def holds_only(part: Json, options: list[Any]) -> bool:
-    """Such a part has no more to say once an option is chosen."""
-    return len(part) == 1 and next(iter(part.values())) is options
+def schema_of_listed_key(schema: Json, key: str) -> Any:
+    """A key may be required without being among the properties."""
+    return schema.get("properties", {}).get(key, schema.get("additionalProperties", True))
 
 
 def schema_of_other_keys(schema: Json) -> Any:
@@ -198,8 +174,3 @@ def schema_of_other_keys(schema: Json) -> Any:
     if schema.get("patternProperties"):
         return False
     return not schema.get("properties") or bool(ADMITTING & schema.keys())
-
-
-def enclosed(opening: str, contents: str, closing: str, may_be_empty: bool) -> str:
-    quantifier = "?" if may_be_empty else ""
-    return f'"{opening}" ({contents}){quantifier} "{closing}"'

@@ -1,5 +1,7 @@
 """The rules that a loose schema leaves to llguidance: those for values in which no order of keys matters."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Callable
@@ -7,23 +9,14 @@ from collections.abc import Callable
 from ..json_values import Json
 from .detail import Detail
 from .keywords import TYPES, subschemas, types_of
-from .lark import Rules, json_rule
+from .lark import Punctuation, Rules, json_rule, key_literal
 
 MAX_TRIAL_COMPILES = 500  # for a whole grammar. Any further values are enforced by their type alone
+NUMBER_KEYWORDS = ["multipleOf", "exclusiveMinimum", "exclusiveMaximum", "minimum", "maximum"]
 # The keywords of a single value, in the order in which they are given up.
-VALUE_KEYWORDS = [
-    "allOf",
-    "pattern",
-    "format",
-    "multipleOf",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "minimum",
-    "maximum",
-    "minLength",
-    "maxLength",
-    "enum",
-]
+VALUE_KEYWORDS = ["allOf", "pattern", "format", *NUMBER_KEYWORDS, "minLength", "maxLength", "enum"]
+# A JSON string with no \u or \/ escape, by which a listed key could pass for another one.
+PLAIN_STRING = r"""/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/"""
 # llguidance has no lookaheads or lookbehinds. A pattern without them only allows more.
 LOOKAROUND = re.compile(
     r"""
@@ -43,19 +36,39 @@ LOOKAROUND_SEARCH_LENGTH = 1000  # the search may take the square of a pattern's
 class ValueRules:
     """Each method adds a rule to `rules` and returns its name. `compiles` says whether llguidance takes a body."""
 
+    comma = '", "'
+    colon = '": "'
+    braces = Punctuation('"{"', comma, '"}"')
+
     def __init__(self, rules: Rules, detail: Detail, compiles: Callable[[str], bool]) -> None:
         self.rules = rules
         self.detail = detail
         self.compiles = compiles
         self.names_by_schema: dict[str, str] = {}  # equal schemas share a rule
         self.num_trial_compiles = 0
+        self.at_other_details: dict[Detail, ValueRules] = {}
+
+    def at(self, detail: Detail) -> ValueRules:
+        """For the same grammar."""
+        if detail == self.detail:
+            return self
+        return self.at_other_details.setdefault(detail, ValueRules(self.rules, detail, self.compiles))
 
     def single_value(self, schema: Json) -> str:
-        kept = {keyword: schema[keyword] for keyword in ("type", *VALUE_KEYWORDS) if schema.get(keyword, []) != []}
-        spelled = json.dumps(kept)
+        spelled = json.dumps(value_keywords_of(schema))
         if spelled not in self.names_by_schema:
-            self.names_by_schema[spelled] = self.rules.add(json_rule(self._enforceable(kept), lenient=True))
+            self.names_by_schema[spelled] = name = self.rules.new_name()  # first, as its body may refer to it
+            self.rules[name] = self._value(self.enforceable(schema))
         return self.names_by_schema[spelled]
+
+    def key(self, key: str) -> str:
+        return key_literal(key)
+
+    def key_matching(self, schema: Json) -> str:
+        return self.single_value(schema | {"type": ["string"]})
+
+    def key_other_than(self, keys: list[str]) -> str:
+        return self.rules.add_terminal(f"{PLAIN_STRING} & ~({' | '.join(map(key_literal, keys))})")
 
     def any_of_its_type(self, schema: Json) -> str:
         types = [name for name in types_of(schema) if name in TYPES]
@@ -72,7 +85,12 @@ class ValueRules:
             return None
         return self.rules.add(json_rule(schema, lenient=True)) if self._compiles(schema) else None
 
-    def _enforceable(self, schema: Json) -> Json:
+    def _value(self, schema: Json) -> str:
+        return json_rule(schema, lenient=True)
+
+    def enforceable(self, schema: Json) -> Json:
+        """What a single value keeps of its schema, at this detail."""
+        schema = value_keywords_of(schema)
         if self.detail == Detail.ALL:
             return schema
         type_only = {"type": schema["type"]} if schema.get("type") else {}
@@ -89,6 +107,10 @@ class ValueRules:
     def _compiles(self, schema: Json) -> bool:
         self.num_trial_compiles += 1
         return self.compiles(json_rule(schema, lenient=True))
+
+
+def value_keywords_of(schema: Json) -> Json:
+    return {keyword: schema[keyword] for keyword in ("type", *VALUE_KEYWORDS) if schema.get(keyword, []) != []}
 
 
 def weakened(schema: Json) -> Json:

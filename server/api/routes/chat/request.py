@@ -8,7 +8,16 @@ from .....model.batch import MAX_TOP_LOGPROBS
 from ...errors import ApiError
 from ...generating.conversation import Conversation
 from ...limits import MAX_MESSAGES, MAX_TOOLS
-from ...request.conversation_fields import Content, Effort, Function, Invocation, OutputFormat, ToolMode, text_of
+from ...request.conversation_fields import (
+    Budget,
+    Content,
+    Effort,
+    Function,
+    Invocation,
+    OutputFormat,
+    ToolMode,
+    text_of,
+)
 from ...request.fields import FreeForm, Json, Schema, Unsupported
 from ...request.foreign_fields import refuse
 from ...request.sampling_fields import ChoiceFields
@@ -103,11 +112,13 @@ class ChatRequest(ChoiceFields):
     parallel_tool_calls: bool = True
     prediction: Prediction = Prediction()
     reasoning_effort: Effort | None = None
+    thinking_token_budget: Budget | None = None
     chat_template_kwargs: FreeForm = {}
 
     @classmethod
     def resolve_aliases(cls, fields: Json) -> Json:
-        return {"reasoning_effort": foreign_effort(fields)} | super().resolve_aliases(fields)
+        foreign = {"reasoning_effort": foreign_effort(fields), "thinking_token_budget": foreign_budget(fields)}
+        return foreign | super().resolve_aliases(fields)
 
     @property
     def tool_mode(self) -> ToolMode:
@@ -142,6 +153,7 @@ class ChatRequest(ChoiceFields):
             parallel_calls=self.parallel_tool_calls and not forces_one_call,
             prediction=text_of(self.prediction.content),
             reasoning_effort=self.reasoning_effort,
+            reasoning_budget=self.thinking_token_budget,
             template_variables=self.chat_template_kwargs,
             messages_param="messages",
             format_param="response_format",
@@ -154,3 +166,8 @@ def foreign_effort(fields: Json) -> object:
         return "none"
     reasoning = fields.get("reasoning")
     return reasoning.get("effort") if isinstance(reasoning, dict) else None
+
+
+def foreign_budget(fields: Json) -> object:
+    reasoning = fields.get("reasoning")
+    return reasoning.get("max_tokens") if isinstance(reasoning, dict) else None

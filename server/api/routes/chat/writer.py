@@ -5,7 +5,6 @@ from collections import Counter
 from ....text.choice import Delta
 from ....text.parser import Piece
 from ...generating.generation import Generation
-from ...reply.ids import new_id
 from ...request.fields import Json
 
 
@@ -26,7 +25,8 @@ class ChatWriter:
             if piece.kind == "reasoning":
                 message["reasoning_content"] = piece.text
             elif piece.kind == "call":
-                message.setdefault("tool_calls", []).append(new_call(name=piece.text))
+                calls = message.setdefault("tool_calls", [])
+                calls.append(new_call(piece.text, self.generation.call_id(len(calls))))
             elif piece.kind == "arguments":
                 message["tool_calls"][-1]["function"]["arguments"] = piece.text
         if "tool_calls" in message and not message["content"]:
@@ -62,8 +62,8 @@ class ChatWriter:
         if piece.kind == "reasoning":
             return {"reasoning_content": piece.text}
         if piece.kind == "call":
+            call = new_call(piece.text, self.generation.call_id(self.num_calls[index]))
             self.num_calls[index] += 1
-            call = new_call(name=piece.text)
         else:
             call = {"function": {"arguments": piece.text}}
         return {"tool_calls": [{"index": self.num_calls[index] - 1, **call}]}
@@ -74,8 +74,8 @@ class ChatWriter:
         return {"content": self.generation.describe_logprobs(delta.scored), "refusal": None}
 
 
-def new_call(name: str) -> Json:
-    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
+def new_call(name: str, call_id: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
 
 
 def chunk(index: int, change: Json, finish: str | None = None) -> Json:

@@ -8,7 +8,7 @@ from .....model.batch import MAX_TOP_LOGPROBS
 from ...errors import ApiError
 from ...generating.conversation import Conversation
 from ...limits import MAX_MESSAGES, MAX_TOOLS
-from ...request.conversation_fields import Effort, Function, OutputFormat, ToolMode
+from ...request.conversation_fields import Budget, Effort, Function, OutputFormat, ToolMode
 from ...request.fields import FreeForm, Json, Schema, Unsupported
 from ...request.foreign_fields import refuse
 from ...request.sampling_fields import SamplingFields
@@ -57,6 +57,7 @@ class TextOptions(Schema):
 
 class ReasoningOptions(Schema):
     effort: Effort | None = None
+    max_tokens: Budget | None = None
 
 
 class ResponsesRequest(SamplingFields):
@@ -126,6 +127,7 @@ class ResponsesRequest(SamplingFields):
             allowed_tools=self.allowed_tool_names,
             parallel_calls=self.parallel_tool_calls and not forces_one_call,
             reasoning_effort=self.reasoning.effort,
+            reasoning_budget=self.reasoning.max_tokens,
             messages_param="input",
             format_param="text.format",
         )

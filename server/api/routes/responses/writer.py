@@ -130,7 +130,8 @@ class ResponseWriter:
         elif kind == "content":
             item |= {"role": "assistant", "content": []}
         else:
-            item |= {"call_id": new_id("call_"), "name": function_name, "arguments": ""}
+            num_calls = sum("call_id" in earlier for earlier in self.output)
+            item |= {"call_id": self.generation.call_id(num_calls), "name": function_name, "arguments": ""}
         self.output.append(item)
 
         self._emit("response.output_item.added", output_index=output_index, item=item)

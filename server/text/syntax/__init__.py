@@ -1,0 +1,1 @@
+"""How a model marks its thoughts and writes its calls. One description serves grammar, parser and prompt."""
