@@ -13,6 +13,7 @@ ARCHITECTURES = {
     "gpt2": "gpt2.Gpt2",
     "gpt_bigcode": "bigcode.BigCode",
     "gpt_neox": "gpt_neox.GptNeox",
+    "gpt_oss": "gpt_oss.GptOss",
     "granite": "granite.Granite",
     "llama": "llama.Llama",
     "ministral": "mistral.Mistral",

@@ -16,6 +16,7 @@ from .dtypes import FLOATS
 from .folder import ADAPTER_CONFIG, Folder, weight_names
 from .names import HEAD, current_name
 from .pooling import Pooling, read_pooling
+from .quantized import mxfp4
 from .quantized.module import Stored
 from .quantized.settings import read_quantization
 from .quantized.stand_in import random_quantized
@@ -51,17 +52,34 @@ class Checkpoint:
             weight = weight.transformed(partial(self.adapter.merge, name))
         return self.quantized.with_input_scales(name, weight)
 
-    def stack(self, name: str, count: int, width: int, depth: int) -> list[Weight]:
-        """Matrices that are stored as one tensor. As in transformers, only its shape says if they are transposed."""
+    def stack(
+        self,
+        name: str,
+        count: int,
+        width: int,
+        depth: int,
+        transposed: bool | None = None,
+        order: torch.Tensor | None = None,
+    ) -> list[Weight]:
+        """Matrices that are stored as one tensor. `order` has the stored place of each output, if that is not its own.
+
+        Unless `transposed` says how plain ones are stored, their shape does, as in transformers.
+        """
         if self.adapter and self.adapter.changes(name):
             raise StartupError(f"the adapter changes {name}, which is not supported")
-        file, key = self._place(name)
-        transposed = file.shapes[key] != [count, width, depth]
-        dtype = self._check(name, [count, depth, width] if transposed else [count, width, depth])
+        if self.has(f"{name}_blocks"):
+            blocks, exponents = (Stored(*self._place(f"{name}_{suffix}")) for suffix in ("blocks", "scales"))
+            return mxfp4.stacked_weights(
+                blocks, exponents, count, depth, torch.arange(width) if order is None else order
+            )
+        stored = Stored(*self._place(name))
+        is_transposed = stored.shape != [count, width, depth] if transposed is None else transposed
+        dtype = self._check(name, [count, depth, width] if is_transposed else [count, width, depth])
 
         def read(index: int) -> torch.Tensor:
-            [matrix] = file.read(key, slice(index, index + 1))
-            return matrix.T if transposed else matrix
+            [matrix] = stored.rows(index, index + 1)
+            matrix = matrix.T if is_transposed else matrix
+            return matrix if order is None else matrix[order]
 
         return [Weight(width, depth, dtype, partial(read, index)) for index in range(count)]
 
@@ -136,6 +154,17 @@ class RandomCheckpoint(Checkpoint):
     def matrix(self, name: str, width: int, depth: int, transposed: bool = False) -> Weight:
         weight = random_quantized(self.quantization, name, width, depth) if self.quantization else None
         return weight or self._plain_matrix(name, width, depth, transposed)
+
+    def stack(
+        self,
+        name: str,
+        count: int,
+        width: int,
+        depth: int,
+        transposed: bool | None = None,
+        order: torch.Tensor | None = None,
+    ) -> list[Weight]:
+        return [self.matrix(f"{name}.{index}", width, depth) for index in range(count)]
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -15,6 +15,7 @@ from .ops import (
     AttentionSpec,
     Elementwise,
     Embed,
+    ExpertBiases,
     Experts,
     Linear,
     Norm,
@@ -97,6 +98,8 @@ class Rows:
         top_k: int,
         renormalized: bool,
         activation: Activation,
+        clamps_up: bool = False,
+        biases: ExpertBiases | None = None,
     ) -> Rows:
         if not 0 < top_k <= len(ups):
             raise StartupError(f"{top_k} of {len(ups)} experts cannot be chosen")
@@ -104,7 +107,7 @@ class Rows:
         ups = [weight.in_plain_order() for weight in ups]
         downs = [weight.in_plain_order() for weight in downs]
         op = Experts(self._output(), self.value, scores.unsliced().value, ups, downs, top_k, renormalized, activation)
-        return self.builder.record(op)
+        return self.builder.record(replace(op, clamps_up=clamps_up, biases=biases))
 
     def unsliced(self) -> Rows:
         """In memory of its own, for a kernel that writes in the padding after a row."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 
@@ -36,6 +37,11 @@ class Activation(IntEnum):
     GELU_TANH = 4
     TANH = 5
     SIGMOID = 6
+    CLAMPED_SILU = 7  # gpt-oss's: x * sigmoid(CLAMPED_SLOPE * x), of an x that is at most CLAMP_LIMIT
+
+
+CLAMPED_SLOPE = 1.702
+CLAMP_LIMIT = 7.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +87,7 @@ class AttentionSpec:
     key_norm: Norm | None = None
     # [head, 2 * n], added to a score before the scale. A key's column is n + its position - the query's.
     position_bias: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None  # [head]: a further score in each softmax, for a key whose value is zero
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -153,6 +160,13 @@ class Normalize:
     addend: Value | None = None
 
 
+class ExpertBiases(NamedTuple):
+    """[expert, output]"""
+
+    ups: torch.Tensor
+    downs: torch.Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class Experts:
     """out = addend + the `top_k` gated feed-forward layers that `scores` ranks highest, weighted by its softmax."""
@@ -165,6 +179,8 @@ class Experts:
     top_k: int
     renormalized: bool  # whether the softmax is over the chosen experts alone
     activation: Activation
+    clamps_up: bool = False  # whether a gate multiplies 1 + its up, which is first kept within CLAMP_LIMIT of 0
+    biases: ExpertBiases | None = None
     addend: Value | None = None
 
 

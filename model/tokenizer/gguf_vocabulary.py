@@ -44,6 +44,8 @@ END_TEXTS = {
     "<EOT>",
     "▁<EOT>",
 }
+# With these two, <|end|> ends only one of the several messages in a reply of gpt-oss.
+CHANNEL_END_TEXTS = {"<|return|>", "<|call|>"}
 
 
 class Vocabulary:
@@ -89,6 +91,9 @@ class Vocabulary:
 
     def _read_end_tokens(self) -> list[int]:
         tokens = self._ids("eot", "eom") + [token for token, text in enumerate(self.texts) if text in END_TEXTS]
+        channel_ends = [token for token, text in enumerate(self.texts) if text in CHANNEL_END_TEXTS]
+        if len(channel_ends) == len(CHANNEL_END_TEXTS):
+            tokens = [token for token in tokens if self.texts[token] != "<|end|>"] + channel_ends
         if "eos_token" in self.roles:
             tokens.insert(0, self.roles["eos_token"])
         if "eos_token_ids" in self.keys:  # Ollama's

@@ -30,6 +30,7 @@ FORMULAS = {
     Activation.GELU_TANH: lambda x: F.gelu(x, approximate="tanh"),
     Activation.TANH: torch.tanh,
     Activation.SIGMOID: torch.sigmoid,
+    Activation.CLAMPED_SILU: lambda x: F.silu(1.702 * x.clamp(max=7)) / 1.702,
 }
 
 

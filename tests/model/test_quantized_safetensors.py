@@ -293,7 +293,7 @@ def compressed(**weights):
     ("settings", "complaint"),
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "quark"}, "quark"),
         ("awq", "no quant_method"),
         (Awq().settings | {"version": "GEMV"}, 'version: "GEMV"'),
         (Awq().settings | {"backend": "llm-awq"}, "llm-awq"),

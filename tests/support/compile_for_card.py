@@ -51,6 +51,8 @@ QWEN3_30B = QWEN3 | {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
 }
+GPT_OSS = SMOL | {"model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "stored_as": "MXFP4"}
+GPT_OSS |= {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32}
 T5 = {
     "model_type": "t5",
     "d_model": 512,
@@ -84,6 +86,7 @@ CASES = {name: (config, {}, EVERY_BUCKET) for name, config in shapes().items()} 
     "gemma3, float32": ({"model_type": "gemma3_text"}, {"dtype": "float32"}, [1]),
     "olmo2": (SMOL | {"model_type": "olmo2"}, {}, END_BUCKETS),
     "ministral3": (SMOL | {"model_type": "ministral3", "rope_parameters": None}, {}, [1]),
+    "gpt_oss": (GPT_OSS, {}, END_BUCKETS),
     "gpt_neox": (SMOL | {"model_type": "gpt_neox"}, {}, [1]),
     "qwen2_moe": (SMOL | {"model_type": "qwen2_moe"}, {}, [1]),
 }
@@ -102,12 +105,14 @@ def compiled(launch):
 
 
 class StandIn(RandomCheckpoint):
-    """Its matrices are said to be of the GGUF type that `stored_as` names, if the config has that."""
+    """Its matrices are said to be of the GGUF type that `stored_as` names, if any. MXFP4 is only for experts."""
 
     def matrix(self, name, width, depth, transposed=False):
         weight = super().matrix(name, width, depth, transposed)
-        if kind := self.config.get("stored_as"):
-            return replace(weight, dtype=torch.float16, parts=(QuantizedPart(BLOCK_TYPES[kind].format, width, None),))
+        kind = self.config.get("stored_as")
+        if kind and (kind != "MXFP4" or ".experts." in name):
+            form = BLOCK_TYPES[kind].format
+            return replace(weight, dtype=form.scale_dtype, parts=(QuantizedPart(form, width, None),))
         return weight
 
 

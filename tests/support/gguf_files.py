@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "gpt2": Arch.GPT2,
     "gpt_bigcode": Arch.STARCODER,
     "gpt_neox": Arch.GPTNEOX,
+    "gpt_oss": Arch.GPT_OSS,
     "granite": Arch.GRANITE,
     "llama": Arch.LLAMA,
     "ministral3": Arch.MISTRAL3,
@@ -206,7 +207,7 @@ def tensors_of(folder, config, architecture, head_size):
     for name, tensor in sorted(with_stacked_experts(stored).items()):
         if name.startswith(("pooler.", "model.visual.")):
             continue
-        name = name.replace("language_model.", "")
+        name = name.replace("language_model.", "").replace(".sinks", ".sinks.weight")
         if architecture in INTERLEAVED and re.search(r"\.[qk]_proj\.", name):
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
         if architecture == Arch.GPTNEOX and "query_key_value" in name:
@@ -223,7 +224,16 @@ def with_stacked_experts(stored):
     tensors = {name: tensor for name, tensor in stored.items() if ".experts." not in name}
     count = len({name.split(".experts.")[1].split(".")[0] for name in stored.keys() - tensors.keys()})
     for name, stack in stored.items():
-        if name.endswith(".experts.down_proj"):  # Qwen3-VL's are stacked already
+        if name.endswith(".experts.down_proj_bias"):  # gpt-oss's are transposed, and its gates and ups take turns
+            experts = name.removesuffix(".down_proj_bias")
+            both = {"weight": stored[f"{experts}.gate_up_proj"].mT, "bias": stored[f"{experts}.gate_up_proj_bias"]}
+            for kind, rows in both.items():
+                tensors |= {f"{experts}.gate_proj.{kind}": rows[:, ::2], f"{experts}.up_proj.{kind}": rows[:, 1::2]}
+            tensors |= {
+                f"{experts}.down_proj.weight": stored[f"{experts}.down_proj"].mT,
+                f"{experts}.down_proj.bias": stack,
+            }
+        elif name.endswith(".experts.down_proj") and f"{name}_bias" not in stored:  # Qwen3-VL's are stacked already
             gates, ups = stored[name.replace("down_proj", "gate_up_proj")].chunk(2, dim=1)
             parts = {"gate_proj": gates, "up_proj": ups, "down_proj": stack}
             tensors |= {name.replace("down_proj", f"{part}.weight"): parts[part] for part in parts}

@@ -111,6 +111,12 @@ TINY = {
     "olmo2": ("olmo2", LLAMA | {"attention_bias": True}),
     "olmo3": ("olmo3", LLAMA | MIXED_LAYERS | {"rope_scaling": YARN}),
     "ministral": ("ministral", LLAMA | MIXED_LAYERS | {"head_dim": 16}),
+    "gpt-oss": (
+        "gpt_oss",
+        LLAMA
+        | {"head_dim": 20, "sliding_window": 21, "num_local_experts": 5, "num_experts_per_tok": 2}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
     "ministral3": ("ministral3", MINISTRAL3),
     "mistral3-vision": (
         "mistral3",
@@ -163,6 +169,8 @@ def tiny(name, dtype=torch.float32):
     for key, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped tensor
         is_scale = (parameter.ndim == 1 or "_norm" in key) and key.endswith("weight")
         parameter.data.normal_(1.0 if is_scale and "gemma" not in model_type else 0.0, 0.15)  # Gemma adds the 1
+        if key.endswith(("sinks", "gate_up_proj_bias")):  # so that a sink counts, and some activations are clamped
+            parameter.data *= 20
     folder = Path(scratch().name) / f"{name}-{dtype}"
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     return folder

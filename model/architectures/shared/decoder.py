@@ -15,6 +15,8 @@ from .. import WRAPPERS
 from .architecture import Architecture, Config, activation_named
 from .rope_config import ScaledRope, read_rope, shared_rope_parameters
 
+MATRIX_NAMES = ("gate_proj", "up_proj", "down_proj")  # of an expert
+
 
 class Layer(NamedTuple):
     number: int
@@ -120,23 +122,30 @@ class Decoder(Architecture):
         num_experts: int,
         inner_width: int,
         renormalized: bool,
-        matrix_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        matrix_names: tuple[str, str, str] = MATRIX_NAMES,
     ) -> Rows:
         if self.checkpoint.has(f"{name}.experts.gate_up_proj"):
             ups = self.checkpoint.stack(f"{name}.experts.gate_up_proj", num_experts, 2 * inner_width, x.width)
             downs = self.checkpoint.stack(f"{name}.experts.down_proj", num_experts, x.width, inner_width)
         else:
-            ups = []
-            downs = []
-            for expert in range(num_experts):
-                gate_name, up_name, down_name = (f"{name}.experts.{expert}.{each}" for each in matrix_names)
-                gate = self.matrix(gate_name, inner_width, x.width)
-                up = self.matrix(up_name, inner_width, x.width)
-                ups.append(Weight.stack(gate, up))
-                downs.append(self.matrix(down_name, x.width, inner_width))
+            ups, downs = self.expert_matrices(f"{name}.experts", num_experts, inner_width, matrix_names)
         scores = self.dense(x, f"{name}.gate", num_experts)
         top_k = self.config["num_experts_per_tok"]
         return x.experts(scores, ups, downs, top_k=top_k, renormalized=renormalized, activation=self.activation())
+
+    def expert_matrices(
+        self, name: str, count: int, inner_width: int, matrix_names: tuple[str, str, str] = MATRIX_NAMES
+    ) -> tuple[list[Weight], list[Weight]]:
+        """Each expert's gate stacked on its up, and its down."""
+        ups = []
+        downs = []
+        for expert in range(count):
+            gate_name, up_name, down_name = (f"{name}.{expert}.{each}" for each in matrix_names)
+            gate = self.matrix(gate_name, inner_width, self.width)
+            up = self.matrix(up_name, inner_width, self.width)
+            ups.append(Weight.stack(gate, up))
+            downs.append(self.matrix(down_name, self.width, inner_width))
+        return ups, downs
 
     @cached_property
     def table_and_head(self) -> tuple[Weight, Weight]:

@@ -173,7 +173,7 @@ class Lowering:
         product = self._product(op.weight, operand, self._matrix(op.out), op.activation, op.gated)
         product = replace(product, scale=op.scale, addend=self._matrix(op.addend))
         if op.bias is not None:
-            product.bias = padded(in_panels(op.bias[:, None], op.gated))
+            product.bias = in_strips(op.bias, op.gated)
         self.table.add(product, selected, may_be_private=operand.may_be_private)
 
     def _product(self, weight: Weight, operand: Operand, y: Matrix, activation: Activation, gated: bool) -> LinearOp:
@@ -249,10 +249,15 @@ class Lowering:
         operand = self._lower_operand(dispatched, op.ups[0], selected, factors=factors, top_k=op.top_k)
         for expert, up in enumerate(op.ups):
             product = self._product(up, operand, inner, op.activation, gated=True)
+            product.clamps_up = op.clamps_up
+            if op.biases:
+                product.bias = in_strips(op.biases.ups[expert], gated=True)
             self.table.add(product, selected, expert_start=expert_starts + expert)
         operand = self._lower_operand(inner, op.downs[0], selected, top_k=op.top_k)
         for expert, down in enumerate(op.downs):
             product = self._product(down, operand, outputs, Activation.NONE, gated=False)
+            if op.biases:
+                product.bias = in_strips(op.biases.downs[expert], gated=False)
             self.table.add(product, selected, expert_start=expert_starts + expert)
         self.table.add(CombineOp(outputs, self._matrix(op.out), width, picks, self._matrix(op.addend)), selected)
 
@@ -298,6 +303,7 @@ class Lowering:
             scale=spec.scale,
             soft_cap=spec.soft_cap or 0.0,
             position_bias=position_bias,
+            sinks=padded(spec.sinks),
             query_factors=padded(factors.keys) if factors else NULL,
             output_factors=padded(factors.values) if factors else NULL,
         )
@@ -335,6 +341,10 @@ class Lowering:
         if norm is None:
             return NormVectors()
         return NormVectors(self.padded(norm.scale), self.padded(norm.shift), norm.epsilon)
+
+
+def in_strips(bias: torch.Tensor, gated: bool) -> Pointer:
+    return padded(in_panels(bias[:, None], gated))
 
 
 def padded(values: torch.Tensor | None) -> Pointer:

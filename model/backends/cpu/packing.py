@@ -38,6 +38,9 @@ class PackedWeights:
         gated = {op.weight for op in program.ops if isinstance(op, Linear) and op.gated} | self.mixture_of.keys()
         # What to multiply a product's input by, to make up for its weight's columns. See outliers.py.
         self.factors: dict[Weight | Experts, torch.Tensor | None] = {}
+        for op in mixtures:
+            if op.clamps_up or op.biases:  # an up could not then take over its down's factors
+                self.factors |= dict.fromkeys(op.downs)
 
         coded = weights_to_code(program, gated) if self.in_integers else set()
         self.places: dict[Weight, PackedWeight] = {}

@@ -13,7 +13,20 @@ from torch import Tensor
 from ...batch import MAX_TOP_LOGPROBS, Batch, Result
 from ...options import BackendOptions
 from ...program.int8 import rounded
-from ...program.ops import Attend, Elementwise, Embed, Experts, Linear, Normalize, Op, Pool, Select, Store, Value
+from ...program.ops import (
+    CLAMP_LIMIT,
+    Attend,
+    Elementwise,
+    Embed,
+    Experts,
+    Linear,
+    Normalize,
+    Op,
+    Pool,
+    Select,
+    Store,
+    Value,
+)
 from ...program.program import Program
 from ...program.weight import Weight
 from ..progress import with_progress
@@ -160,8 +173,11 @@ class ReferenceBackend:
         out = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
-            gate, up = F.linear(x[rows], self._weight(op.ups[expert])).chunk(2, dim=1)
-            y = F.linear(ACTIVATIONS[op.activation](gate) * up, self._weight(op.downs[expert]))
+            up_bias, down_bias = [each[expert].to(x) for each in op.biases] if op.biases else (None, None)
+            gate, up = F.linear(x[rows], self._weight(op.ups[expert]), up_bias).chunk(2, dim=1)
+            if op.clamps_up:
+                up = 1 + up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT)
+            y = F.linear(ACTIVATIONS[op.activation](gate) * up, self._weight(op.downs[expert]), down_bias)
             out[rows] += shares[rows, ranks, None] * y
         return out
 

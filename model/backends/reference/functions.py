@@ -7,8 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...program.ops import Activation, AttentionSpec, Norm
+from ...program.ops import CLAMP_LIMIT, CLAMPED_SLOPE, Activation, AttentionSpec, Norm
 from ...program.rope import Rope
+
+
+def clamped_silu(x: Tensor) -> Tensor:
+    x = x.clamp(max=CLAMP_LIMIT)
+    return x * torch.sigmoid(CLAMPED_SLOPE * x)
+
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -18,6 +24,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
     Activation.TANH: torch.tanh,
     Activation.SIGMOID: torch.sigmoid,
+    Activation.CLAMPED_SILU: clamped_silu,
 }
 
 
@@ -52,4 +59,7 @@ def attention_weights(queries: Tensor, keys: Tensor, distances: Tensor, spec: At
     if is_causal:
         is_hidden = (distances < 0) | (distances >= (spec.window or torch.inf))
         scores.masked_fill_(is_hidden, -torch.inf)
-    return scores.softmax(2)
+    if spec.sinks is None:
+        return scores.softmax(2)
+    sinks = spec.sinks.to(scores)[:, None, None].expand(-1, scores.shape[1], 1)
+    return torch.cat([scores, sinks], dim=2).softmax(2)[..., :-1]

@@ -77,10 +77,13 @@ def decode_q8_0(fields: Fields) -> Fields:
 
 
 def decode_mxfp4(fields: Fields) -> Fields:
-    """A scale is 2 ** (exponent - 128), which is half the format's, as the levels are doubled."""
-    exponents = fields["exponents"].astype(np.uint16)
-    scales = np.where(exponents < 2, 0x20 << (exponents & 1), (exponents - 1) << 7)  # the least two are subnormal
-    return {"codes": spread(fields["low"], bits=4, run=16), "scales": scales}
+    return {"codes": spread(fields["low"], bits=4, run=16), "scales": mxfp4_scales(fields["exponents"])}
+
+
+def mxfp4_scales(exponents: np.ndarray) -> np.ndarray:
+    """The bits of a bfloat16 of 2 ** (exponent - 128), which is half the format's scale, as the levels are doubled."""
+    exponents = exponents.astype(np.uint16)
+    return np.where(exponents < 2, 0x20 << (exponents & 1), (exponents - 1) << 7)  # the least two are subnormal
 
 
 def decode_q2_k(fields: Fields) -> Fields:

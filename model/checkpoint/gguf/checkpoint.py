@@ -72,7 +72,8 @@ class GgufCheckpoint(Checkpoint):
         if own_key in self.model.tensors:
             return own_key, self._take(own_key, *shape)
         stack = self._take(key, self.config["num_experts"], *shape)
-        return key, stack._replace(offset=stack.offset + expert * shape[0] * stack.row_bytes, shape=shape)
+        own = stack._replace(shape=shape)
+        return key, own._replace(offset=stack.offset + expert * own.num_rows * own.row_bytes)
 
     def _take(self, key: str, *shape: int) -> StoredTensor:
         if key not in self.model.tensors:

@@ -100,6 +100,12 @@ def qwen2_moe(settings: Settings) -> Config:
     }
 
 
+def gpt_oss(settings: Settings) -> Config:
+    config = rms_decoder(settings, "gpt_oss") | settings.experts() | settings.sliding_layers(default_period=2)
+    config["rope_parameters"]["truncate"] = False  # as in the original, though llama.cpp does round
+    return config | {"intermediate_size": settings.inner_width("blk.0.ffn_down_exps.weight")}
+
+
 def gemma(settings: Settings, model_type: str, layers_of_27b: int, final_cap: float) -> Config:
     config = dense(settings, model_type)
     is_27b = config["num_hidden_layers"] == layers_of_27b
@@ -221,6 +227,7 @@ FAMILIES = {
     "command-r": Family(command_r),
     "gemma2": GEMMA,
     "gemma3": GEMMA._replace(read_config=gemma3),
+    "gpt-oss": Family(gpt_oss, tensor_names.GPT_OSS, overflows_float16=True),
     "gpt2": Family(gpt2, tensor_names.GPT2),
     "gptneox": Family(gpt_neox, tensor_names.NEOX),
     "granite": Family(granite, interleaves_heads=True),

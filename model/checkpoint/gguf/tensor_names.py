@@ -50,6 +50,13 @@ POST_NORMS = {
 }
 POST_NORMED_DECODER = DECODER | in_layers("model.layers", "blk", POST_NORMS)
 
+GPT_OSS_LAYER = {
+    "post_attention_layernorm": "post_attention_norm",
+    "self_attn.sinks": "attn_sinks",
+    "mlp.router": "ffn_gate_inp",
+}
+GPT_OSS = DECODER | in_layers("model.layers", "blk", GPT_OSS_LAYER)
+
 NEOX_LAYER = {
     "input_layernorm": "attn_norm",
     "attention.qkv": "attn_qkv",
@@ -115,6 +122,8 @@ T5 |= in_layers("decoder.block", "dec.blk", T5_ATTENTION | T5_CROSS_ATTENTION | 
 def stored_name(name: str, names: Names) -> tuple[str | None, int | None]:
     """A tensor's name in the file, if the family has it. An expert's is that of a stack, and comes with its index."""
     expert = EXPERT.search(name)
+    if not name.endswith((".weight", ".bias")):  # a parameter of no module's, which a file has as a weight
+        name += ".weight"
     module, _, suffix = EXPERT.sub("", name).rpartition(".")
     layer = NUMBER.search(module)
     template = names.get(NUMBER.sub("{}", module, count=1))

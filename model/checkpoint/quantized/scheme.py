@@ -15,7 +15,7 @@ LINEARS = rf"(?!{EMBEDDINGS})"
 
 @dataclass(frozen=True)
 class Scheme:
-    method: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8"]
+    method: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "mxfp4"]
     bits: int
     group: int | None  # how many inputs share a scale; None for all
     block_rows: int | None = 1  # how many outputs do; None for all

@@ -93,6 +93,11 @@ def fp8_rules(settings: Settings) -> list[Rule]:
     return [*left_out(settings), rule(LINEARS, Scheme("fp8", bits=8, group=group, block_rows=rows, is_float=True))]
 
 
+def mxfp4_rules(settings: Settings) -> list[Rule]:
+    """Only stacks of experts are stored so."""
+    return [rule(r".*\.experts\.", Scheme("mxfp4", bits=4, group=32))]
+
+
 def left_out(settings: Settings) -> list[Rule]:
     names = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
     if not settings.get("lm_head"):
@@ -105,4 +110,5 @@ METHODS: dict[str, Callable[[Settings], list[Rule]]] = {
     "gptq": gptq_rules,
     "compressed-tensors": compressed_tensors_rules,
     "fp8": fp8_rules,
+    "mxfp4": mxfp4_rules,
 }

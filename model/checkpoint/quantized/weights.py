@@ -41,7 +41,7 @@ class QuantizedWeights:
         if suffix not in PACKED and stored.dtype not in NARROW_DTYPES:
             return None
         scheme = self.quantization and self.quantization.stored_scheme(name)
-        if not scheme:
+        if not scheme or scheme.method not in LAYOUTS:
             raise StartupError(f"tensor {stored.key} is {stored.dtype}, but no quantization_config describes it")
         if transposed and LAYOUTS[scheme.method] is OutputsFirst:  # AWQ and GPTQ pack a Conv1D as they do a Linear
             raise StartupError(f"tensor {stored.key} is a Conv1D's, which {scheme.method} has no layout for")

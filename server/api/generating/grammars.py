@@ -95,7 +95,8 @@ def check_vocabulary(form: ReplyForm, tokenizer: Tokenizer, format_param: str) -
     """A vocabulary with no bytes in it, such as T5's, may lack some of JSON's characters."""
     refuse_missing(missing_characters(form.schema, tokenizer.lacks), format_param)
     if form.tools:
-        call_punctuation = "".join(form.tool_format.fixed_texts()).replace(ID, "") + "{}"
+        parts = tokenizer.split_at_controls("".join(form.tool_format.fixed_texts()).replace(ID, ""))
+        call_punctuation = "".join(part for part in parts if isinstance(part, str)) + "{}"
         refuse_missing(set(filter(tokenizer.lacks, call_punctuation)), "tools")
 
 

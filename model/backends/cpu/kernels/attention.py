@@ -11,9 +11,9 @@ from ..jit import ceil_div, inlined, kernel, round_up
 from ..simd.pointers import Floats, Ints, Pointer
 from ..simd.records import Record
 from ..simd.target import LANES, TILE_ROWS
-from ..simd.vectors import largest, load, maximum, splat, store, total
+from ..simd.vectors import largest, load, maximum, minimum, splat, store, total
 from . import pages
-from .functions import exp, lanes_between, multiply_channels, store_first, tanh
+from .functions import EXP_RANGE, exp, lanes_between, multiply_channels, store_first, tanh
 from .pages import PageLayout
 from .records import Matrix, Step, row_of
 
@@ -37,6 +37,7 @@ class AttendOp(Record):
     scale: float
     soft_cap: float  # 0 for none
     position_bias: Matrix  # [head], starting at the column for a distance of 0; or null
+    sinks: Floats  # [head], or null
     query_factors: Floats  # [key-value head][head_size], or null; see outliers.py
     output_factors: Floats
 
@@ -109,7 +110,9 @@ def attend(op: AttendOp, step: Step, cache: Pointer, task: int, scratch: Floats)
         own_scores = scores + index * stride
         scale = adjust_scores(op, own_scores, begin, end, first_head + member, step.positions[row])
         own_begin, own_end = key_range(op, step, row)
-        sums[index] = softmax_numerators(own_scores, begin, end, own_begin, own_end, scale)
+        sums[index], peak = softmax_numerators(own_scores, begin, end, own_begin, own_end, scale)
+        if op.sinks:
+            sums[index] += largest(exp(minimum(EXP_RANGE, splat(op.sinks[first_head + member] - peak * scale))))
 
     weights = pages.prepare_weights(own_pages, height, layout, step, table, scores, stride, begin, end)
     for channel in range(0, size, LANES):
@@ -138,8 +141,10 @@ def adjust_scores(op: AttendOp, scores: Floats, begin: int, end: int, head: int,
 
 
 @inlined
-def softmax_numerators(scores: Floats, begin: int, end: int, own_begin: int, own_end: int, scale: float) -> float:
-    """Turn scores[begin:end] into weights, 0 outside the query's own range, and return their sum.
+def softmax_numerators(
+    scores: Floats, begin: int, end: int, own_begin: int, own_end: int, scale: float
+) -> tuple[float, float]:
+    """Turn scores[begin:end] into weights, 0 outside the query's own range. Return their sum, and the best score.
 
     A key's lane is fixed by its position and the rest add exact zeros, so the tile's range changes no bit.
     """
@@ -156,4 +161,4 @@ def softmax_numerators(scores: Floats, begin: int, end: int, own_begin: int, own
         weights = exp((load(scores + at) - peak) * scale)
         store(scores + at, weights)
         sums += weights
-    return total(sums)
+    return total(sums), peak

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ....program.ops import Activation
+from ....program.ops import CLAMP_LIMIT, CLAMPED_SLOPE, Activation
 from ..jit import inlined, kernel
 from ..simd.pointers import Floats, Pointer, prefetch
 from ..simd.target import LANES, LINE
@@ -82,6 +82,9 @@ def activate(x: Vector, activation: int) -> Vector:
         return maximum(0.0, x)
     if activation == Activation.TANH.value:
         return tanh(x)
+    if activation == Activation.CLAMPED_SILU.value:
+        clamped = minimum(CLAMP_LIMIT, x)
+        return times_sigmoid(clamped, clamped * CLAMPED_SLOPE)
     return times_sigmoid(splat(1.0), x)
 
 

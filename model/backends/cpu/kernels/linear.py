@@ -4,11 +4,12 @@ Weights are packed in strips of two panels. A gated product pairs a gate's panel
 it multiplies, so a task, which is one strip for one block of rows, finishes its outputs alone.
 """
 
+from ....program.ops import CLAMP_LIMIT
 from ..jit import ceil_div, inlined, kernel
 from ..simd.pointers import Floats, Ints, Pointer, by_precision, only_with_codes, prefetch, prefetch_to_write
 from ..simd.records import Record
 from ..simd.target import LANES, LINE, TILE_ROWS
-from ..simd.vectors import load, store
+from ..simd.vectors import load, maximum, minimum, store
 from . import codes, integers, tiles
 from .functions import activate, multiply_channels
 from .records import Matrix, Step, block_table_of, row_of, slot_of
@@ -34,6 +35,7 @@ class LinearOp(Record):
     gated: bool
     scale: float
     addend: Matrix
+    clamps_up: bool = False
 
 
 @inlined
@@ -139,7 +141,8 @@ def finish(op: LinearOp, sums: Floats, first_row: int, rows: int, strip: int) ->
         for side in range(num_panels):
             y = activate(load(row_sums + side * LANES) + load(bias + side * LANES), op.activation)
             if op.gated:
-                y *= load(row_sums + LANES) + load(bias + LANES)
+                up = load(row_sums + LANES) + load(bias + LANES)
+                y *= minimum(CLAMP_LIMIT, maximum(-CLAMP_LIMIT, up)) + 1.0 if op.clamps_up else up
             y *= op.scale
             column = (num_panels * strip + side) * LANES
             if op.addend.start:

@@ -43,6 +43,7 @@ def attend(
     partials: Tensor,  # [partial, head]
     arrivals: Tensor,  # [a tile's first row, key-value head]: how many of its parts have finished
     position_bias: Tensor,  # [head, BIAS_STRIDE], or None
+    sinks: Tensor,  # [head], or None
     input_lengths: Tensor,  # or None if the model has no encoder
     task_range: Tensor,
     block_tables: Tensor,  # the tasks' records follow them
@@ -117,7 +118,7 @@ def attend(
 
             outputs = out + (rows * OUT_STRIDE + heads * HEAD_SIZE)[:, None] + channels
             if num_parts == 1:
-                tl.store(outputs, mixed / total[:, None], inside)
+                tl.store(outputs, normalized(peak, total, mixed, sinks, heads), inside)
             else:
                 PARTIAL_SIZE: tl.constexpr = PADDED + PARTIAL_TAIL
                 NUM_HEADS: tl.constexpr = KV_HEADS * GROUP_SIZE
@@ -133,8 +134,18 @@ def attend(
                 tl.debug_barrier()  # every thread's stores come before the count
                 if tl.atomic_add(count, 1) == end_part - first_part - 1:
                     tl.store(count, 0)
-                    merged = merge_partials(own_partials, is_live, first_part, end_part, PART_STRIDE, PADDED)
-                    tl.store(outputs, merged, inside)
+                    peak, total, mixed = merge_partials(
+                        own_partials, is_live, first_part, end_part, PART_STRIDE, PADDED
+                    )
+                    tl.store(outputs, normalized(peak, total, mixed, sinks, heads), inside)
+
+
+@triton.jit
+def normalized(peak: Tensor, total: Tensor, mixed: Tensor, sinks: Tensor, heads: Tensor) -> Tensor:
+    """The mixed values, from a softmax over all of a query's keys."""
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads) * LOG2_E - peak)
+    return mixed / total[:, None]
 
 
 @triton.jit
@@ -257,7 +268,7 @@ def merge_partials(
     PART_STRIDE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> Tensor:
-    """The mixed values that other programs left in parts. The loads pass by this processor's cache, which is stale."""
+    """The softmax that other programs left in parts. The loads pass by this processor's cache, which is stale."""
     QUERIES: tl.constexpr = partials.shape[0]
     channels = tl.arange(0, PADDED)[None, :]
     peak, total, mixed = empty_partial(QUERIES, PADDED)
@@ -267,4 +278,4 @@ def merge_partials(
         part_peak = tl.load(stored + PADDED + PEAK_IN_TAIL, is_live, 0.0, cache_modifier=".cg")
         part_total = tl.load(stored + PADDED + TOTAL_IN_TAIL, is_live, 1.0, cache_modifier=".cg")
         peak, total, mixed = merge(peak, total, mixed, part_peak, part_total, part_mixed)
-    return mixed / total[:, None]
+    return peak, total, mixed

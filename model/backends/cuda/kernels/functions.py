@@ -5,6 +5,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
+from ....program import ops
 from ....program.ops import Activation
 
 Tensor: TypeAlias = tl.tensor  # inside a kernel: a pointer, a scalar or a block
@@ -17,6 +18,9 @@ GELU = tl.constexpr(Activation.GELU.value)
 GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
 TANH = tl.constexpr(Activation.TANH.value)
 SIGMOID = tl.constexpr(Activation.SIGMOID.value)
+CLAMPED_SILU = tl.constexpr(Activation.CLAMPED_SILU.value)
+CLAMPED_SLOPE = tl.constexpr(ops.CLAMPED_SLOPE)
+CLAMP_LIMIT = tl.constexpr(ops.CLAMP_LIMIT)
 
 
 @triton.jit
@@ -38,6 +42,9 @@ def activate(x: Tensor, ACTIVATION: tl.constexpr) -> Tensor:
         x = tanh(x)
     elif ACTIVATION == SIGMOID:
         x = tl.sigmoid(x)
+    elif ACTIVATION == CLAMPED_SILU:
+        x = tl.where(x > CLAMP_LIMIT, CLAMP_LIMIT, x)
+        x = x * tl.sigmoid(x * CLAMPED_SLOPE)
     return x
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .experts import find_tile
-from .functions import Tensor, activate, below
+from .functions import CLAMP_LIMIT, Tensor, activate, below
 from .norm import apply_norm, moments
 from .weights import load_weights
 
@@ -38,6 +38,7 @@ def linear(
     CODING: tl.constexpr,  # of the weight, or None
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMPS_UP: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     MAX_ROWS: tl.constexpr,  # of one expert
     PICKS_PER_ROW: tl.constexpr,  # of x
@@ -55,6 +56,8 @@ def linear(
         if num_rows == 0:
             return
         weight += expert.to(tl.int64) * (WEIGHT_WIDTH * WEIGHT_STRIDE)
+        if bias is not None:
+            bias += expert * WEIGHT_WIDTH
     rows = tile * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     in_rows = rows < num_rows
@@ -88,6 +91,8 @@ def linear(
         y += tl.load(bias + weight_columns, in_weight, 0.0)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(y, (ROWS, COLUMNS, 2)))
+        if CLAMPS_UP:
+            up = 1 + tl.where(up > CLAMP_LIMIT, CLAMP_LIMIT, tl.where(up < -CLAMP_LIMIT, -CLAMP_LIMIT, up))
         y = activate(gate, ACTIVATION) * up
     else:
         y = activate(y, ACTIVATION)

@@ -70,6 +70,7 @@ class AttentionLowering:
             arrivals=memory.workspace("arrivals", memory.capacity.max_rows, spec.num_kv_heads, dtype=torch.int32),
             position_bias=memory.on_card(spec.position_bias),
             BIAS_STRIDE=0 if spec.position_bias is None else spec.position_bias.shape[1],
+            sinks=memory.on_card(spec.sinks),
             input_lengths=memory.inputs["input_lengths"] if memory.program.encoder else None,
             task_range=memory.inputs[task_range],
             window=min(spec.window or NO_WINDOW, NO_WINDOW),

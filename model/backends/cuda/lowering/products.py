@@ -80,8 +80,11 @@ class ProductLowering:
         num_picks = num_rows * op.top_k
         shared = by_expert | {"num_rows": num_picks, "num_experts": min(num_experts, num_picks)}
         launches, operand = self._prepare(op.x, None, num_rows)
-        up = self._product(op.ups[0], inner, op.activation, gated=True, PICKS_PER_ROW=op.top_k, **operand, **shared)
-        down = self._product(op.downs[0], outputs, Activation.NONE, gated=False, **matrix("x", inner), **shared)
+        up_biases, down_biases = map(memory.on_card, op.biases or (None, None))
+        for_up: Arguments = operand | {"bias": up_biases, "PICKS_PER_ROW": op.top_k, "CLAMPS_UP": op.clamps_up}
+        for_down: Arguments = matrix("x", inner) | {"bias": down_biases}
+        up = self._product(op.ups[0], inner, op.activation, gated=True, **for_up, **shared)
+        down = self._product(op.downs[0], outputs, Activation.NONE, gated=False, **for_down, **shared)
         combine = Launch(
             experts.combine,
             (num_rows,),
@@ -168,6 +171,7 @@ class ProductLowering:
             **norm_arguments(self.memory, None),
             "bias": None,
             "scale": 1.0,
+            "CLAMPS_UP": False,
             "expert_picks": None,
             "expert_counts": None,
             "PADDED_EXPERTS": 0,
