@@ -105,7 +105,10 @@ class Tiling:
             weight_columns = 128 if self.card.capability == HOPPER or shape.least_step == STEP else 64
         else:
             is_deep = shape.depth >= 2048  # else the outputs take much of the time, and the registers
-            weight_columns = 256 if is_deep and self.card.shared_bytes >= LARGE_SHARED_BYTES else 128
+            has_room = self.card.shared_bytes >= LARGE_SHARED_BYTES
+            # An A100 has no registers left for the masks of a ragged edge.
+            has_registers = self.card.capability >= HOPPER or num_halves * shape.width % 256 == 0
+            weight_columns = 256 if is_deep and has_room and has_registers else 128
 
         columns = weight_columns // num_halves
         enough = BUSY_SHARE * self.card.num_processors
