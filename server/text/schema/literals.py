@@ -28,6 +28,10 @@ class LiteralRules(ValueRules):
         self.colon = speller.fixed(literals.colon)
         self.braces = Punctuation('"{"', self.comma, '"}"')
 
+    def enforceable(self, schema: Json) -> Json:
+        """The trial compiles that this takes are counted for the whole grammar."""
+        return self.json_rules.enforceable(schema)
+
     def whole_map(self, schema: Json) -> None:
         return None
 
