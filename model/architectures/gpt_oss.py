@@ -58,8 +58,8 @@ class GptOss(Decoder):
         """As transformers has them, with a gate's outputs and an up's taking turns."""
         checkpoint = self.checkpoint
         order = torch.arange(2 * inner_width).view(-1, 2).T.flatten()
-        ups = checkpoint.stack(f"{name}.gate_up_proj", count, 2 * inner_width, self.width, True, order)
-        downs = checkpoint.stack(f"{name}.down_proj", count, self.width, inner_width, True)
+        ups = checkpoint.stack(f"{name}.gate_up_proj", count, 2 * inner_width, self.width, transposed=True, order=order)
+        downs = checkpoint.stack(f"{name}.down_proj", count, self.width, inner_width, transposed=True)
         up_biases = checkpoint.tensor(f"{name}.gate_up_proj_bias", count, 2 * inner_width)[:, order]
         return ups, downs, ExpertBiases(up_biases, checkpoint.tensor(f"{name}.down_proj_bias", count, self.width))
 

@@ -34,7 +34,7 @@ class ArgumentReader:
         before_key = parameters.before_key
         comma = ""
         while (yield from self.reader.take([before_key, tail])) != tail:
-            key, _ = yield from self.reader.text_before([parameters.after_key])
+            key = yield from self.reader.text_before([parameters.after_key])
             self.sink(f'{comma}"{json_escape(key)}": ')
             yield from self._value(parameters, key_types.of(key))
             before_key = parameters.separator + parameters.before_key
@@ -57,7 +57,7 @@ class ArgumentReader:
         constants = parameters.scalars.constants
         scalar_starts = NUMBER_STARTS + "".join(constant[0] for constant in constants)
         if first in scalar_starts and types.scalar_regex(constants):  # only its end can tell
-            text, _ = yield from self.reader.text_before(stops)
+            text = yield from self.reader.text_before(stops)
             is_scalar = types.is_scalar(text, constants)
             self.sink(as_json_word(text, parameters.scalars) if is_scalar else f'"{json_escape(text)}"')
         else:
@@ -78,7 +78,7 @@ class ArgumentReader:
             elif mark:
                 yield from self._string(mark)
             elif is_at_key and literals.has_bare_keys:
-                key, _ = yield from self.reader.text_before([literals.colon])
+                key = yield from self.reader.text_before([literals.colon])
                 self.sink(f'"{json_escape(key)}": ')
             elif constant := (yield from self.reader.take(literals.constants)):
                 self.sink(as_json_word(constant, literals))

@@ -103,7 +103,7 @@ class GrammarWriter:
         tag = ""
         if not (self.form.must_call or self.form.calls_only_at_start):
             tag = tool_format.tag
-            lead = self.speller.up_to(self._prose(), tag) if tag else ""
+            lead = self.speller.up_to(self._prose(), tag)
         first_call = self._call(tool_format, 0, before=tool_format.opener, written=tag)
         return f"{lead} {first_call} {self._later_calls(tool_format)} {self.speller.fixed(tool_format.closer)}"
 

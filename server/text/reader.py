@@ -77,11 +77,11 @@ class Reader:
                 raise TextEnded
             yield
 
-    def text_before(self, stops: list[str]) -> Read[tuple[str, str]]:
-        """All of it at once, and the stop."""
+    def text_before(self, stops: list[str]) -> Read[str]:
+        """All of it at once. The stop is read too."""
         parts: list[str] = []
-        stop = yield from self.until(stops, parts.append)
-        return "".join(parts), stop
+        yield from self.until(stops, parts.append)
+        return "".join(parts)
 
     def put_back(self, fixed: str) -> None:
         self.text = self.as_read(fixed) + self.text

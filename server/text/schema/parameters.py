@@ -1,6 +1,5 @@
 """Grammar rules for a tool's arguments where they are written one by one, and not as a JSON object."""
 
-from functools import cache
 from typing import Any
 
 from ..json_values import Json
@@ -49,21 +48,14 @@ class ParameterWriter(LooseWriter):
         self.key_types = key_types
         self.speller = speller
         self.is_strict = is_strict
-        self.writers: list[LooseWriter] = []
-
-        @cache
-        def writer_for(literals: Literals) -> LooseWriter:
-            values = json_rules if literals == JSON_LITERALS else LiteralRules(json_rules, literals, speller)
-            self.writers.append(LooseWriter(root, values))
-            return self.writers[-1]
-
-        self.writer_for = writer_for
+        self.json_rules = json_rules
+        self.writers: dict[Literals, LooseWriter] = {}
 
     def write(self) -> str:
         name = self.rules.add(" | ".join(map(self._object, self.key_types.objects)))
-        for writer in self.writers:
+        for writer in self.writers.values():
             writer.finish()
-        collectors = [self.key_types.collector, *(writer.collector for writer in self.writers)]
+        collectors = [self.key_types.collector, *(writer.collector for writer in self.writers.values())]
         if self.is_strict and any(collector.is_exhausted for collector in collectors):
             raise InvalidSchema("it is too complex")
         return name
@@ -88,8 +80,15 @@ class ParameterWriter(LooseWriter):
         """A value that shows its own type."""
         [type_name] = option["type"]
         by_type = {"array": self.parameters.arrays, "object": self.parameters.objects}
-        writer = self.writer_for(by_type.get(type_name, self.parameters.scalars))
+        writer = self._writer_for(by_type.get(type_name, self.parameters.scalars))
         return writer.values.single_value(option) if option.get("enum") else writer.of_type(type_name, option)
+
+    def _writer_for(self, literals: Literals) -> LooseWriter:
+        if literals not in self.writers:
+            is_json = literals == JSON_LITERALS
+            values = self.json_rules if is_json else LiteralRules(self.json_rules, literals, self.speller)
+            self.writers[literals] = LooseWriter(self.root, values)
+        return self.writers[literals]
 
     def _bare_text(self, options: list[Json], types: ValueTypes) -> str:
         end = self.parameters.after_value

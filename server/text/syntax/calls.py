@@ -88,8 +88,12 @@ LFM2 = ToolFormat(
     parameters=Parameters("", "=", "", ", ", PYTHON_LITERALS, PYTHON_LITERALS, PYTHON_LITERALS),
 )
 # For a template that lists the tools but leaves the calls out, by a marker in its source or the vocabulary.
-UNSHOWN_FORMATS = {"<|tool_list_start|>": LFM2, "<|tool_call_start|>": LFM2, "<|tool_call|>": GRANITE}
-UNSHOWN_FORMATS |= {"<tool_call>": HERMES}
+UNSHOWN_FORMATS = {
+    "<|tool_list_start|>": LFM2,
+    "<|tool_call_start|>": LFM2,
+    "<|tool_call|>": GRANITE,
+    "<tool_call>": HERMES,
+}
 
 PYTHON_TAG = "<|python_tag|>"
 CHANNEL = "<|channel|>"

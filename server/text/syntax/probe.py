@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from ...engine.prefix import common_prefix_length
@@ -38,9 +39,9 @@ class ReplyProbe:
 
     def find_channels(self, calls_start: str) -> Channels:
         """`calls_start` is what comes before the first tool's name."""
-        before_content = self._first_reply_in(self._past_reply().partition(CONTENT)[0]).strip()
+        before_content = self._first_reply_in(self._past_reply.partition(CONTENT)[0]).strip()
         answer = before_content if TAG.search(before_content) else ""
-        if think_end := self._think_end():
+        if think_end := self._think_end:
             return Channels(think_end.replace("/", "").replace("END_", "START_"), think_end, answer)
 
         # Some show the thoughts only before a call.
@@ -60,28 +61,32 @@ class ReplyProbe:
         return REASONING_KEYS[0]
 
     def _first_reply_in(self, text: str) -> str:
-        text = text.removeprefix(common_start(text, self._turn_start()))
-        if THOUGHTS not in text and (think_end := self._think_end()):
+        text = text.removeprefix(common_start(text, self._turn_start))
+        if THOUGHTS not in text and (think_end := self._think_end):
             text = text.rpartition(think_end)[2]  # some templates put in empty thoughts
-        for marker in filter(None, [*self.end_markers, self._turn_end()]):
+        for marker in filter(None, [*self.end_markers, self._turn_end]):
             text = text.partition(marker)[0]
         return text
 
+    @cached_property
     def _think_end(self) -> str:
         match = THINK_END_IN_SOURCE.search(self.source)
         return match[0] if match else ""
 
+    @cached_property
     def _turn_start(self) -> str:
         """What the prompt for a reply shares with a past reply. Either may go on with something of its own."""
         prompt = self._after_question([], add_generation_prompt=True)
-        past = self._past_reply()
+        past = self._past_reply
         return common_start(prompt, past) if past else prompt
 
+    @cached_property
     def _past_reply(self) -> str:
         """Some templates take the last message for one that is yet to be finished."""
         messages = [assistant(content=CONTENT), {"role": "user", "content": "And?"}]
         return self._after_question(messages, add_generation_prompt=True)
 
+    @cached_property
     def _turn_end(self) -> str:
         turn = self._after_question([assistant(content=CONTENT)], add_generation_prompt=False)
         return turn.partition(CONTENT)[2].strip()

@@ -117,7 +117,10 @@ class ChatRequest(ChoiceFields):
 
     @classmethod
     def resolve_aliases(cls, fields: Json) -> Json:
-        foreign = {"reasoning_effort": foreign_effort(fields), "thinking_token_budget": foreign_budget(fields)}
+        foreign = {
+            "reasoning_effort": foreign_effort(fields),
+            "thinking_token_budget": foreign_reasoning(fields, "max_tokens"),
+        }
         return foreign | super().resolve_aliases(fields)
 
     @property
@@ -164,10 +167,10 @@ def foreign_effort(fields: Json) -> object:
     """The reasoning effort, if it was asked for as other servers take it."""
     if fields.get("think") is False or fields.get("enable_thinking") is False:
         return "none"
-    reasoning = fields.get("reasoning")
-    return reasoning.get("effort") if isinstance(reasoning, dict) else None
+    return foreign_reasoning(fields, "effort")
 
 
-def foreign_budget(fields: Json) -> object:
+def foreign_reasoning(fields: Json, key: str) -> object:
+    """A field of the `reasoning` object that other servers take."""
     reasoning = fields.get("reasoning")
-    return reasoning.get("max_tokens") if isinstance(reasoning, dict) else None
+    return reasoning.get(key) if isinstance(reasoning, dict) else None
