@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+from collections import defaultdict, deque
 from itertools import groupby
 
 from .json_values import Json
@@ -54,25 +55,36 @@ def with_instructions(messages: list[Json], tools: list[Json], tool_format: Tool
 
 def with_one_call_a_turn(messages: list[Json]) -> list[Json]:
     """For a template that takes no more. Each call becomes a turn of its own, which its result follows."""
-    rewritten: list[Json] = []
-    later_calls: list[Json] = []  # of the latest turn, not yet written
+    exchanges: list[tuple[Json, list[Json]]] = []  # a turn, and the results that follow it
     for message in messages:
-        if message["role"] != "tool":
-            rewritten += map(turn_for, later_calls)
-            calls = message.get("tool_calls", [])
-            later_calls = calls[1:]
-            rewritten.append(message | {"tool_calls": calls[:1]} if calls else message)
-            continue
-        answered = next((call for call in later_calls if call["id"] == message.get("tool_call_id")), None)
-        last_calls = rewritten[-1].get("tool_calls") if rewritten else None
-        if answered and last_calls and last_calls[0]["id"] != answered["id"]:  # the results are in another order
-            later_calls[later_calls.index(answered)] = last_calls[0]
-            rewritten[-1] |= {"tool_calls": [answered]}
-        elif answered and not last_calls:
-            later_calls.remove(answered)
-            rewritten.append(turn_for(answered))
-        rewritten.append(message)
-    return [*rewritten, *map(turn_for, later_calls)]
+        if message["role"] == "tool" and exchanges:
+            exchanges[-1][1].append(message)
+        else:
+            exchanges.append((message, []))
+    return [message for turn, results in exchanges for message in split_turn(turn, results)]
+
+
+def split_turn(turn: Json, results: list[Json]) -> list[Json]:
+    """The results may be in any order, and the calls may share an id. Calls that have no result come last."""
+    calls = list(turn.get("tool_calls", []))
+    if not calls:
+        return [turn, *results]
+    ids = [call["id"] for call in calls]
+    if results and results[0].get("tool_call_id") in ids:  # the turn itself keeps the call that is answered first
+        first = ids.index(results[0]["tool_call_id"])
+        calls[0], calls[first] = calls[first], calls[0]
+
+    unwritten = dict(enumerate(calls[1:]))
+    places_by_id: defaultdict[str | None, deque[int]] = defaultdict(deque)
+    for place, call in unwritten.items():
+        places_by_id[call["id"]].append(place)
+
+    rewritten = [turn | {"tool_calls": calls[:1]}, *results[:1]]
+    for result in results[1:]:
+        if places := places_by_id[result.get("tool_call_id")]:
+            rewritten.append(turn_for(unwritten.pop(places.popleft())))
+        rewritten.append(result)
+    return [*rewritten, *map(turn_for, unwritten.values())]
 
 
 def turn_for(call: Json) -> Json:
