@@ -10,7 +10,7 @@ from ..program.ops import CLAMP_LIMIT, CLAMPED_SLOPE, Activation, AttentionSpec,
 from ..program.weight import Weight
 from .shared.architecture import Config
 from .shared.decoder import Decoder, Layer
-from .shared.rope_config import TRAINED_CONTEXT
+from .shared.rope_config import TRAINED_CONTEXT, given_rope_parameters
 
 DEFAULT_SCALING = {"rope_type": "yarn", "factor": 32.0, "truncate": False, TRAINED_CONTEXT: 4096}
 FIXED = {"swiglu_alpha": CLAMPED_SLOPE, "swiglu_limit": CLAMP_LIMIT}
@@ -81,5 +81,4 @@ class GptOss(Decoder):
         return layer.number % 2 == 0
 
     def rope_parameters(self, layer: Layer) -> Config:
-        is_given = self.config.get("rope_parameters") or self.config.get("rope_scaling")
-        return super().rope_parameters(layer) | ({} if is_given else DEFAULT_SCALING)
+        return super().rope_parameters(layer) | ({} if given_rope_parameters(self.config) else DEFAULT_SCALING)

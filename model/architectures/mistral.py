@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..program.ops import AttentionSpec, QueryGrowth
 from .shared.architecture import Config
 from .shared.decoder import Decoder, Layer
-from .shared.rope_config import TRAINED_CONTEXT
+from .shared.rope_config import TRAINED_CONTEXT, given_rope_parameters
 
 MINISTRAL3_ROPE = {
     "rope_type": "yarn",
@@ -42,7 +42,7 @@ class Ministral3(Decoder):
     }
 
     def rope_parameters(self, layer: Layer) -> Config:
-        if self.config.get("rope_parameters") or self.config.get("rope_scaling"):
+        if given_rope_parameters(self.config):
             return {"rope_theta": Decoder.defaults["rope_theta"]} | super().rope_parameters(layer)
         return MINISTRAL3_ROPE
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -106,8 +106,19 @@ class Rows:
         check_width(scores, len(ups))
         ups = [weight.in_plain_order() for weight in ups]
         downs = [weight.in_plain_order() for weight in downs]
-        op = Experts(self._output(), self.value, scores.unsliced().value, ups, downs, top_k, renormalized, activation)
-        return self.builder.record(replace(op, clamps_up=clamps_up, biases=biases))
+        op = Experts(
+            out=self._output(),
+            x=self.value,
+            scores=scores.unsliced().value,
+            ups=ups,
+            downs=downs,
+            top_k=top_k,
+            renormalized=renormalized,
+            activation=activation,
+            clamps_up=clamps_up,
+            biases=biases,
+        )
+        return self.builder.record(op)
 
     def unsliced(self) -> Rows:
         """In memory of its own, for a kernel that writes in the padding after a row."""

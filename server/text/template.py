@@ -75,7 +75,7 @@ class ChatTemplate:
 
         without_tools = ReplyProbe(partial(render, tools=[]), self.source, end_markers)
         self.channels = without_tools.find_channels(self.tool_format.opener + self.tool_format.before_name)
-        self.reasoning_key = without_tools.find_reasoning_key()
+        self.reasoning_key = without_tools.reasoning_key
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
         """The prompt, for `Tokenizer.encode`. Only the template's own markers become control tokens there."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from .json_values import Json
 from .syntax.calls import ToolFormat
@@ -49,6 +50,7 @@ class ToolSupport:
     def probe(render: Render) -> ToolSupport:
         tools = [completed_tool(BARE_TOOL)]
 
+        @cache
         def exchange(support: ToolSupport, num_calls: int = 1, id_suffix: str = "") -> str:
             calls = [call | {"id": call["id"] + id_suffix} for call in calls_of({"key": 1}, num_calls)]
             results = [{"role": "tool", "content": RESULT, "tool_call_id": call["id"]} for call in calls]

@@ -20,10 +20,15 @@ class ScaledRope(NamedTuple):
     max_positions: int  # that it serves
 
 
+def given_rope_parameters(config: Config) -> Config:
+    """Under their older key or their newer one. Empty if the config has neither."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def shared_rope_parameters(config: Config) -> Config:
     """For a family whose layers all have one RoPE. Older configs spread its settings over several keys."""
     parameters = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
-    parameters |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    parameters |= given_rope_parameters(config)
     if any(isinstance(value, dict) for value in parameters.values()):
         raise StartupError("rope_parameters for each kind of layer are not supported in this architecture")
     if config.get(TRAINED_CONTEXT):

@@ -45,15 +45,15 @@ class ReplyProbe:
             return Channels(think_end.replace("/", "").replace("END_", "START_"), think_end, answer)
 
         # Some show the thoughts only before a call.
-        key = self.find_reasoning_key()
         for fields, sequel in zip(reply_kinds(), [answer + CONTENT, calls_start + NAMES[0]], strict=True):
-            think, _, after_thoughts = self.reply(**fields, **{key: THOUGHTS}).partition(THOUGHTS)
+            think, _, after_thoughts = self.reply(**fields, **{self.reasoning_key: THOUGHTS}).partition(THOUGHTS)
             think_end, found, _ = after_thoughts.partition(sequel)
             if found and think.strip() and think_end.strip():
                 return Channels(think.strip(), think_end.strip(), answer)
         return Channels(answer=answer)
 
-    def find_reasoning_key(self) -> str:
+    @cached_property
+    def reasoning_key(self) -> str:
         for key in REASONING_KEYS:
             for fields in reply_kinds():
                 if THOUGHTS in self._after_question([assistant(**fields, **{key: THOUGHTS})], False):
