@@ -1,7 +1,6 @@
 """What only gpt-oss has: experts in MXFP4, sinks, and an <|end|> that ends no reply."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +25,7 @@ from support.models import VOCAB, edited, oracle, oracle_logprobs, random_tokens
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
     """A checkpoint with random blocks, and the model that transformers unpacks them to. Its downs are square."""
-    folder = Path(tmp_path_factory.mktemp("mxfp4"))
+    folder = tmp_path_factory.mktemp("mxfp4")
     model = oracle(original("gpt-oss", hidden_size=64, intermediate_size=64))
     generator = torch.Generator().manual_seed(0)
     tensors = {}

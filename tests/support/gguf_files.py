@@ -220,23 +220,32 @@ def tensors_of(folder, config, architecture, head_size):
     return tensors
 
 
+def gates_apart_from_ups(stored, experts):
+    """For experts that are stacked already, as Qwen3-VL's and gpt-oss's are."""
+    both = stored[f"{experts}.gate_up_proj"]
+    downs = stored[f"{experts}.down_proj"]
+    biases = stored.get(f"{experts}.gate_up_proj_bias")
+    if biases is None:
+        gates, ups = both.chunk(2, dim=1)
+        parts = {"gate_proj.weight": gates, "up_proj.weight": ups, "down_proj.weight": downs}
+    else:  # gpt-oss's are transposed, and its gates and ups take turns
+        parts = {
+            "gate_proj.weight": both.mT[:, ::2],
+            "gate_proj.bias": biases[:, ::2],
+            "up_proj.weight": both.mT[:, 1::2],
+            "up_proj.bias": biases[:, 1::2],
+            "down_proj.weight": downs.mT,
+            "down_proj.bias": stored[f"{experts}.down_proj_bias"],
+        }
+    return {f"{experts}.{part}": tensor for part, tensor in parts.items()}
+
+
 def with_stacked_experts(stored):
     tensors = {name: tensor for name, tensor in stored.items() if ".experts." not in name}
     count = len({name.split(".experts.")[1].split(".")[0] for name in stored.keys() - tensors.keys()})
-    for name, stack in stored.items():
-        if name.endswith(".experts.down_proj_bias"):  # gpt-oss's are transposed, and its gates and ups take turns
-            experts = name.removesuffix(".down_proj_bias")
-            both = {"weight": stored[f"{experts}.gate_up_proj"].mT, "bias": stored[f"{experts}.gate_up_proj_bias"]}
-            for kind, rows in both.items():
-                tensors |= {f"{experts}.gate_proj.{kind}": rows[:, ::2], f"{experts}.up_proj.{kind}": rows[:, 1::2]}
-            tensors |= {
-                f"{experts}.down_proj.weight": stored[f"{experts}.down_proj"].mT,
-                f"{experts}.down_proj.bias": stack,
-            }
-        elif name.endswith(".experts.down_proj") and f"{name}_bias" not in stored:  # Qwen3-VL's are stacked already
-            gates, ups = stored[name.replace("down_proj", "gate_up_proj")].chunk(2, dim=1)
-            parts = {"gate_proj": gates, "up_proj": ups, "down_proj": stack}
-            tensors |= {name.replace("down_proj", f"{part}.weight"): parts[part] for part in parts}
+    for name in stored:
+        if name.endswith(".experts.down_proj"):
+            tensors |= gates_apart_from_ups(stored, name.removesuffix(".down_proj"))
         if ".experts.0." in name:
             stack = torch.stack([stored[name.replace(".experts.0.", f".experts.{each}.")] for each in range(count)])
             name = re.sub(r"model\.(.*)\.block_sparse_moe", r"\1.feed_forward", name)

@@ -229,10 +229,10 @@ def test_prose_stays_prose(model):
 
 
 @pytest.mark.parametrize("budget", [0, 1, 9, 500])
-def test_thoughts_end_within_their_budget(syntax, model, budget):
+def test_thoughts_end_within_their_budget(model, budget):
     channels = model.template.channels
     if not channels.think:
-        return
+        pytest.skip("this syntax has no thoughts")
     form = model.form(reasoning="maybe", tools={}, limits_reasoning=True)
     closing = model.tokenizer.encode(channels.think_end)
     limit = ReasoningBudget(budget, channels.think.encode(), channels.think_end.encode(), closing)
