@@ -11,9 +11,9 @@ DIGIT = r"\p{N}"
 THREE_DIGITS = r"\p{N}{1,3}"
 
 
-def words(number: str) -> str:
+def words(number: str, letters: str = r"\p{L}") -> str:
     """GPT-4's pattern."""
-    return rf"{CONTRACTION}|{WORD_START}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+    return rf"{CONTRACTION}|{WORD_START}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
 
 
 def cased_words(number: str, ending: str = "") -> str:
@@ -59,6 +59,7 @@ SPLITTINGS = {
     "falcon3": LLAMA3,
     "gpt-2": GPT2,
     "gpt-4o": Splitting((cased_words(THREE_DIGITS, ending=f"{CONTRACTION}?"),)),  # Phi-4-mini
+    "lfm2": LLAMA3,
     "llama-bpe": LLAMA3,
     "llama-v3": LLAMA3,
     "llama3": LLAMA3,
@@ -67,6 +68,7 @@ SPLITTINGS = {
     "phi-2": GPT2,
     "pixtral": LLAMA3,
     "qwen2": QWEN2,
+    "qwen35": Splitting((words(DIGIT, letters=r"\p{L}\p{M}"),), composes=True),  # a mark stays in its word
     "refact": STARCODER,  # Granite 3
     "roberta-bpe": GPT2,
     "smaug-bpe": GPT4,  # SmolLM3

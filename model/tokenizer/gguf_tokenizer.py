@@ -21,7 +21,8 @@ PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # its other added to
 # The keys under tokenizer.ggml that are read, or that only name tokens for other uses, such as filling in.
 KNOWN_KEYS = re.compile(
     r"model|pre|tokens|token_type|token_type_count|scores|merges|suppress_tokens|\w+_token_ids?|add_\w+_token"
-    r"|add_space_prefix|remove_extra_whitespaces|precompiled_charsmap|normalizer\.(lowercase|strip_accents)"
+    r"|add_space_prefix|remove_extra_whitespaces|precompiled_charsmap|normalizer\.(lowercase|strip_accents|nfc)"
+    r"|metaspace\.prepend_scheme|clean_spaces"  # a reply's spaces are never cleaned up, whatever the model's files say
 )
 
 
@@ -30,9 +31,7 @@ def load_gguf_tokenizer(metadata: Metadata) -> TokenizerFiles:
     keys = vocabulary.keys
     if vocabulary.model not in WRITERS:
         raise keys.unsupported("model", f"; these are: {', '.join(WRITERS)}")
-    for key in keys.names():
-        if not KNOWN_KEYS.fullmatch(key):
-            raise keys.unsupported(key)
+    refuse_unknown_settings(vocabulary)
     spec = WRITERS[vocabulary.model](vocabulary, metadata.text("general.architecture"))
     try:
         library = tokenizers.Tokenizer.from_str(json.dumps(spec))
@@ -40,6 +39,18 @@ def load_gguf_tokenizer(metadata: Metadata) -> TokenizerFiles:
         raise StartupError(f"cannot read the tokenizer in {metadata.path}: {shown(str(error))}") from None
     config = {role: vocabulary.texts[token] for role, token in vocabulary.roles.items()}
     return TokenizerFiles(library, config, model_configs=[{"eos_token_id": vocabulary.end_tokens}])
+
+
+def refuse_unknown_settings(vocabulary: Vocabulary) -> None:
+    keys = vocabulary.keys
+    for key in keys.names():
+        if not KNOWN_KEYS.fullmatch(key):
+            raise keys.unsupported(key)
+    if keys.flag("normalizer.nfc", False) and vocabulary.model != "gpt2":
+        raise keys.unsupported("normalizer.nfc")
+    # In the other models llama.cpp goes by add_space_prefix alone.
+    if keys.text("metaspace.prepend_scheme", "never") != "never" and vocabulary.model in ("gpt2", "gemma4"):
+        raise keys.unsupported("metaspace.prepend_scheme")
 
 
 def byte_level(vocabulary: Vocabulary, architecture: str) -> Spec:
@@ -53,12 +64,10 @@ def byte_level(vocabulary: Vocabulary, architecture: str) -> Spec:
         raise keys.unsupported("pre", f"; it must be one of {', '.join(SPLITTINGS)}")
     if keys.flag("add_space_prefix", False) and architecture != "llama":  # Llama's converter writes it for any kind
         raise keys.unsupported("add_space_prefix")
-    merges = keys.strings("merges")
-    if not all(merge.replace(" ", "") in ids for merge in merges):  # the library can panic on such a one
-        raise keys.invalid("merges", "a list of pairs that make tokens")
+    merges = listed_merges(vocabulary, ids)
     return {
         "added_tokens": added_tokens(vocabulary),
-        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "normalizer": {"type": "NFC"} if keys.flag("normalizer.nfc", splitting.composes) else None,
         "pre_tokenizer": splitting.pre_tokenizer(),
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": splitting.ignores_merges},
         "post_processor": ends(vocabulary, adds_start=splitting.adds_start, adds_end=False),
@@ -66,33 +75,52 @@ def byte_level(vocabulary: Vocabulary, architecture: str) -> Spec:
     }
 
 
+def listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[str]:
+    merges = vocabulary.keys.strings("merges")
+    if not all(merge.replace(" ", "") in ids for merge in merges):  # the library can panic on such a one
+        raise vocabulary.keys.invalid("merges", "a list of pairs that make tokens")
+    return merges
+
+
 def sentencepiece(vocabulary: Vocabulary, architecture: str) -> Spec:
-    """As in llama.cpp, any space that is put before a text is put after each special token too."""
+    spec = with_byte_fallback(vocabulary, merges_by_score(vocabulary), adds_space=True)
+    if architecture == "phi3":
+        for token in spec["added_tokens"]:
+            token["rstrip"] = token["content"] not in PHI3_KEEPS_SPACE_AFTER
+    return spec | {"post_processor": ends(vocabulary, adds_start=True, adds_end=False)}
+
+
+def gemma4(vocabulary: Vocabulary, architecture: str) -> Spec:
+    """SentencePiece's pieces with a list of merges, as the scores are all the same."""
+    spec = with_byte_fallback(vocabulary, listed_merges(vocabulary, ids_by_text(vocabulary)), adds_space=False)
+    # The model needs its start token, so llama.cpp adds that even where a file says not to.
+    after = ["eos_token"] if vocabulary.keys.flag("add_eos_token", False) else []
+    return spec | {"post_processor": surrounding(vocabulary, ["bos_token"], after)}
+
+
+def with_byte_fallback(vocabulary: Vocabulary, merges: list[str] | list[tuple[str, str]], adds_space: bool) -> Spec:
+    """`adds_space` is for a file that does not say. As in llama.cpp, that space follows each special token too."""
     keys = vocabulary.keys
     if keys.flag("remove_extra_whitespaces", False):
         raise keys.unsupported("remove_extra_whitespaces")
     normalizers: list[Spec] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     decoders: list[Spec] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if keys.flag("add_space_prefix", True):
+    if keys.flag("add_space_prefix", adds_space):
         normalizers.append({"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    added = added_tokens(vocabulary)
-    if architecture == "phi3":
-        added = [token | {"rstrip": token["content"] not in PHI3_KEEPS_SPACE_AFTER} for token in added]
     unknown = vocabulary.roles.get("unk_token")
     return {
-        "added_tokens": added,
+        "added_tokens": added_tokens(vocabulary),
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "model": {
             "type": "BPE",
             "vocab": ids_by_text(vocabulary),
-            "merges": merges_by_score(vocabulary),
+            "merges": merges,
             "unk_token": None if unknown is None else vocabulary.texts[unknown],
             "fuse_unk": True,
             "byte_fallback": True,
         },
-        "post_processor": ends(vocabulary, adds_start=True, adds_end=False),
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
 
@@ -235,4 +263,4 @@ def surrounding(vocabulary: Vocabulary, before: list[str], after: list[str]) -> 
 
 
 # By `tokenizer.ggml.model`.
-WRITERS = {"gpt2": byte_level, "llama": sentencepiece, "bert": wordpiece, "t5": unigram}
+WRITERS = {"gpt2": byte_level, "llama": sentencepiece, "gemma4": gemma4, "bert": wordpiece, "t5": unigram}

@@ -41,6 +41,9 @@ END_TEXTS = {
     "<|end|>",
     "<|endoftext|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",  # Gemma 4 writes it to wait for a call's result
     "<EOT>",
     "▁<EOT>",
 }

@@ -176,7 +176,7 @@ def mutations(whole, header_bytes, count):
         yield whole[:at] + patch + whole[at + len(patch) :]
 
 
-@pytest.mark.parametrize("name", ["mixtral", "phi4-mini"])
+@pytest.mark.parametrize("name", ["mixtral", "phi4-mini", "qwen3-next", "gemma4", "lfm2-moe"])
 def test_a_mutated_header_loads_or_gets_one_line_in_bounded_memory(name, tmp_path, capfd):
     contents = tiny_gguf(name, hidden_size=96, intermediate_size=64) if name == "mixtral" else tiny_gguf(name)
     if name == "mixtral":

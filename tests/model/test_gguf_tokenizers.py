@@ -37,6 +37,12 @@ def real(name):
     return library
 
 
+def split(name, text):
+    spec = json.loads(tokenizers.Tokenizer(models.BPE()).to_str()) | {"pre_tokenizer": SPLITTINGS[name].pre_tokenizer()}
+    pieces = tokenizers.Tokenizer.from_str(json.dumps(spec)).pre_tokenizer.pre_tokenize_str(text)
+    return [text[start:end] for _, (start, end) in pieces]
+
+
 def t5_keys():
     library = real(FLAN)
     character_map = base64.b64decode(
@@ -84,6 +90,40 @@ def test_sentencepiece_joins_the_best_scored_neighbours_and_falls_back_on_bytes(
     assert not as_gemma.strips_first_space
 
 
+def test_gemma4_joins_pieces_by_its_merges_and_has_three_ways_to_end_a_reply(tmp_path):
+    keys = vocabulary_keys(sentencepiece(), "gemma4", add_bos_token=False)  # as in its first files
+    pieces = dict.fromkeys(["a", "b", "c", "ab", "bc", "\n", "\n\n"], Kind.NORMAL)
+    pieces |= {"<eos>": Kind.CONTROL, "<turn|>": Kind.CONTROL, "<|tool_response>": Kind.USER_DEFINED}
+    keys["tokenizer.ggml.tokens"] += pieces
+    keys["tokenizer.ggml.scores"] += [-1000.0] * len(pieces)
+    keys["tokenizer.ggml.token_type"] += map(int, pieces.values())
+    keys["tokenizer.ggml.merges"] = ["b c", "a b", "\n \n"]
+    texts = keys["tokenizer.ggml.tokens"]
+
+    tokenizer = through_gguf(keys, tmp_path)
+    tokens = tokenizer.encode("abc ab\n\né<turn|>c", add_special_tokens=True)
+    expected = ["<s>", "a", "bc", "▁", "ab", "\n\n", "<0xC3>", "<0xA9>", "<turn|>", "c"]
+    assert [texts[token] for token in tokens] == expected
+    assert (tokenizer.decode(tokens[3:8]), tokenizer.strips_first_space) == (" ab\n\né", False)
+    assert {texts[token] for token in tokenizer.ids_of("eos_token")} == {"</s>", "<eos>", "<turn|>", "<|tool_response>"}
+
+
+@pytest.mark.parametrize(
+    ("pre", "more", "composes"),
+    [("qwen35", {}, True), ("lfm2", {}, False), ("lfm2", {"normalizer.nfc": True, "clean_spaces": True}, True)],
+)
+def test_a_newer_file_says_whether_text_is_composed(pre, more, composes, tmp_path):
+    tokenizer = through_gguf(vocabulary_keys(byte_level(), "gpt2", pre=pre, **more), tmp_path)
+    assert tokenizer.detokenize(tokenizer.encode("e\u0301 .")) == ("é ." if composes else "e\u0301 .")
+
+
+def test_a_newer_files_scheme_for_the_first_space_is_as_llama_cpp_takes_it(tmp_path):
+    scheme = {"metaspace.prepend_scheme": "first"}
+    assert through_gguf(vocabulary_keys(sentencepiece(), "llama", **scheme), tmp_path).strips_first_space
+    with pytest.raises(StartupError, match="prepend_scheme = first"):
+        through_gguf(vocabulary_keys(sentencepiece(), "gemma4", **scheme), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -96,10 +136,12 @@ def test_sentencepiece_joins_the_best_scored_neighbours_and_falls_back_on_bytes(
     ],
 )
 def test_each_way_of_splitting_words(name, words):
-    spec = json.loads(tokenizers.Tokenizer(models.BPE()).to_str()) | {"pre_tokenizer": SPLITTINGS[name].pre_tokenizer()}
-    text = "I'M myName 12345.\n/"
-    pieces = tokenizers.Tokenizer.from_str(json.dumps(spec)).pre_tokenizer.pre_tokenize_str(text)
-    assert [text[start:end] for _, (start, end) in pieces] == words
+    assert split(name, "I'M myName 12345.\n/") == words
+
+
+def test_qwen35_keeps_a_words_marks_in_it():
+    assert split("qwen35", "हिंदी 12") == ["हिंदी", " ", "1", "2"]
+    assert split("qwen2", "हिंदी") == ["ह", "िं", "द", "ी"]
 
 
 def test_a_cased_wordpiece_vocabulary_keeps_its_capitals(tmp_path):

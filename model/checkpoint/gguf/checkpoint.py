@@ -1,5 +1,7 @@
 """A GGUF model's tensors, under the names and in the layouts that the architectures expect."""
 
+import math
+
 import torch
 
 from ...errors import StartupError
@@ -15,6 +17,7 @@ from .tensor_names import stored_name
 from .weights import as_weight
 
 HEAD = "output.weight"
+PLAIN_NORM = "ssm_norm.weight"  # the one of Qwen3.5's that is not centered on zero
 UNUSED_T5_BIAS = "dec.blk.0.cross_attn_rel_b.weight"  # the first checkpoints have it, and transformers ignores it
 
 
@@ -37,15 +40,33 @@ class GgufCheckpoint(Checkpoint):
         key, tensor = self._find(name, width, depth)
         return as_weight(tensor, self.dtype, self._interleaved_head_size(key))
 
+    def stack(
+        self,
+        name: str,
+        count: int,
+        width: int,
+        depth: int,
+        transposed: bool | None = None,
+        order: torch.Tensor | None = None,
+    ) -> list[Weight]:
+        """The converter has already turned any that were transposed, and put their outputs in order."""
+        _, stack = self._find(name, count, width, depth)
+        return [as_weight(stack.rows(index * width, (index + 1) * width), self.dtype) for index in range(count)]
+
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         if name.endswith("o_proj.bias") and not self.has(name):  # a file may have only the other three biases
             return torch.zeros(shape)
-        key, tensor = self._find(name, *shape)
+        is_convolution = len(shape) == 3  # a file leaves out the axis of its one input channel
+        key, tensor = self._find(name, *(shape[::2] if is_convolution else shape))
         values = as_weight(tensor, self.dtype).read().float().reshape(shape)
         if head_size := self._interleaved_head_size(key):
             values = values.view(-1, head_size // 2, 2).transpose(1, 2).flatten()
-        if self.family.adds_one_to_norms and key.endswith("norm.weight"):
+        if self.family.adds_one_to_norms and key.endswith("norm.weight") and not key.endswith(PLAIN_NORM):
             values -= 1
+        if name.endswith(".A_log"):  # a file has -exp(A_log)
+            if not (values <= 0).all():
+                raise StartupError(f"{self.model} is damaged: tensor {key} is not negative")
+            values = (-values).log()
         return values
 
     def table_and_head(self, name: str, vocab_size: int, width: int, tied: bool) -> tuple[Weight, Weight]:
@@ -72,8 +93,8 @@ class GgufCheckpoint(Checkpoint):
         if own_key in self.model.tensors:
             return own_key, self._take(own_key, *shape)
         stack = self._take(key, self.config["num_experts"], *shape)
-        own = stack._replace(shape=shape)
-        return key, own._replace(offset=stack.offset + expert * own.num_rows * own.row_bytes)
+        num_rows = math.prod(shape[:-1])
+        return key, stack.rows(expert * num_rows, (expert + 1) * num_rows)
 
     def _take(self, key: str, *shape: int) -> StoredTensor:
         if key not in self.model.tensors:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from ...errors import StartupError
 from . import tensor_names
+from .decoder_configs import RMS_EPSILON, decoder, dense, qwen_moe, rms_decoder, shared_expert, with_sliding_rope
+from .gemma_configs import gemma2, gemma3, gemma4
+from .hybrid_configs import lfm2, lfm2_moe, qwen3_next, qwen35, qwen35_moe
 from .metadata import shown
-from .rope import TRAINED_CONTEXT, TYPE, read_rope, read_theta, trained_context
+from .rope import TRAINED_CONTEXT, TRUNCATES, TYPE, read_theta, trained_context
 from .settings import Config, Settings
 
-RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 LAYER_NORM_EPSILON = "attention.layer_norm_epsilon"
-# Gemma's 27B models scale their scores by the width over the heads. Only their depth tells them from the others.
-GEMMA2_27B_LAYERS = 46
-GEMMA3_27B_LAYERS = 62
+ROPE_PATTERN = "attention.rope_pattern"
 POOLING_MODES = (
     "mean",
     "mean",
@@ -30,23 +30,6 @@ class Family(NamedTuple):
     interleaves_heads: bool = False  # the converter moved each pair of RoPE's channels together, in queries and keys
     adds_one_to_norms: bool = False
     overflows_float16: bool = False
-
-
-def decoder(settings: Settings, model_type: str, may_be_partial: bool = False) -> Config:
-    return settings.shape() | {
-        "model_type": model_type,
-        "rope_parameters": read_rope(settings, may_be_partial),
-        "attention_bias": settings.has_tensor(("attn_q.bias", "attn_qkv.bias")),
-        "mlp_bias": settings.has_tensor("ffn_up.bias"),
-    }
-
-
-def rms_decoder(settings: Settings, model_type: str, may_be_partial: bool = False) -> Config:
-    return decoder(settings, model_type, may_be_partial) | {"rms_norm_eps": settings.keys.number(RMS_EPSILON)}
-
-
-def dense(settings: Settings, model_type: str, may_be_partial: bool = False) -> Config:
-    return rms_decoder(settings, model_type, may_be_partial) | {"intermediate_size": settings.inner_width()}
 
 
 def llama(settings: Settings) -> Config:
@@ -82,51 +65,24 @@ def granite(settings: Settings) -> Config:
     }
 
 
-def qwen_moe(settings: Settings, model_type: str, renormalizes: bool) -> Config:
-    return (
-        rms_decoder(settings, model_type)
-        | settings.experts()
-        | {
-            "moe_intermediate_size": settings.inner_width("blk.0.ffn_down_exps.weight"),
-            "norm_topk_prob": settings.keys.flag("expert_weights_norm", renormalizes),
-        }
-    )
-
-
 def qwen2_moe(settings: Settings) -> Config:
-    return qwen_moe(settings, "qwen2_moe", renormalizes=False) | {
-        "shared_expert_intermediate_size": settings.inner_width("blk.0.ffn_down_shexp.weight"),
-        "qkv_bias": settings.has_tensor("attn_q.bias"),
-    }
+    config = qwen_moe(settings, "qwen2_moe", renormalizes=False) | shared_expert(settings)
+    return config | {"qkv_bias": settings.has_tensor("attn_q.bias")}
+
+
+def smollm3(settings: Settings) -> Config:
+    """Older files do not say which layers have RoPE. All but each fourth do, which is the family's default."""
+    config = dense(settings, "smollm3")
+    if ROPE_PATTERN in settings.keys:
+        config["no_rope_layers"] = settings.keys.array(ROPE_PATTERN, settings.num_layers()).astype(int).tolist()
+    return config
 
 
 def gpt_oss(settings: Settings) -> Config:
     config = rms_decoder(settings, "gpt_oss") | settings.experts() | settings.sliding_layers(default_period=2)
-    config["rope_parameters"]["truncate"] = False  # as in the original, though llama.cpp does round
+    # Older files do not say. The original does not round, though llama.cpp does.
+    config["rope_parameters"]["truncate"] = settings.keys.flag(TRUNCATES, False)
     return config | {"intermediate_size": settings.inner_width("blk.0.ffn_down_exps.weight")}
-
-
-def gemma(settings: Settings, model_type: str, layers_of_27b: int, final_cap: float) -> Config:
-    config = dense(settings, model_type)
-    is_27b = config["num_hidden_layers"] == layers_of_27b
-    return config | {
-        "query_pre_attn_scalar": config["hidden_size"] / config["num_attention_heads"]
-        if is_27b
-        else config["head_dim"],
-        "final_logit_softcapping": settings.keys.number("final_logit_softcapping", final_cap) or None,
-    }
-
-
-def gemma2(settings: Settings) -> Config:
-    config = gemma(settings, "gemma2", GEMMA2_27B_LAYERS, final_cap=30)
-    config["attn_logit_softcapping"] = settings.keys.number("attn_logit_softcapping", 50) or None
-    return config | settings.sliding_layers(default_period=2, default_window=4096)
-
-
-def gemma3(settings: Settings) -> Config:
-    config = gemma(settings, "gemma3_text", GEMMA3_27B_LAYERS, final_cap=0)
-    sliding_theta = read_theta(settings, "rope.freq_base_swa")
-    return with_sliding_rope(config, sliding_theta) | settings.sliding_layers(default_period=6)
 
 
 def olmo2(settings: Settings) -> Config:
@@ -136,12 +92,6 @@ def olmo2(settings: Settings) -> Config:
         return config
     sliding_theta = read_theta(settings, "rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return with_sliding_rope(config, sliding_theta)
-
-
-def with_sliding_rope(config: Config, theta: float) -> Config:
-    """The file's scaling is only for the layers that see everything."""
-    by_kind = {"full_attention": config["rope_parameters"], "sliding_attention": {"rope_theta": theta}}
-    return config | {"rope_parameters": by_kind}
 
 
 def phi3(settings: Settings) -> Config:
@@ -220,6 +170,7 @@ def t5(settings: Settings) -> Config:
 GEMMA = Family(gemma2, tensor_names.POST_NORMED_DECODER, adds_one_to_norms=True, overflows_float16=True)
 QWEN3 = Family(lambda settings: dense(settings, "qwen3"))
 QWEN3_MOE = Family(lambda settings: qwen_moe(settings, "qwen3_moe", renormalizes=True))
+QWEN35 = Family(qwen35, tensor_names.QWEN35, adds_one_to_norms=True)
 
 # By `general.architecture`.
 FAMILIES = {
@@ -227,10 +178,13 @@ FAMILIES = {
     "command-r": Family(command_r),
     "gemma2": GEMMA,
     "gemma3": GEMMA._replace(read_config=gemma3),
+    "gemma4": Family(gemma4, tensor_names.GEMMA4, overflows_float16=True),
     "gpt-oss": Family(gpt_oss, tensor_names.GPT_OSS, overflows_float16=True),
     "gpt2": Family(gpt2, tensor_names.GPT2),
     "gptneox": Family(gpt_neox, tensor_names.NEOX),
     "granite": Family(granite, interleaves_heads=True),
+    "lfm2": Family(lfm2, tensor_names.LFM2),
+    "lfm2moe": Family(lfm2_moe, tensor_names.LFM2),
     "llama": Family(llama, interleaves_heads=True),
     "mistral3": Family(mistral3, interleaves_heads=True),
     "olmo2": Family(olmo2, tensor_names.POST_NORMED_DECODER),
@@ -238,10 +192,13 @@ FAMILIES = {
     "qwen2": Family(lambda settings: dense(settings, "qwen2")),
     "qwen2moe": Family(qwen2_moe),
     "qwen3": QWEN3,
+    "qwen35": QWEN35,
+    "qwen35moe": QWEN35._replace(read_config=qwen35_moe),
     "qwen3moe": QWEN3_MOE,
+    "qwen3next": QWEN35._replace(read_config=qwen3_next),
     "qwen3vl": QWEN3,
     "qwen3vlmoe": QWEN3_MOE,
-    "smollm3": Family(lambda settings: dense(settings, "smollm3"), interleaves_heads=True),
+    "smollm3": Family(smollm3, interleaves_heads=True),
     "starcoder": Family(gpt2, tensor_names.GPT2),
     "t5": Family(t5, tensor_names.T5, overflows_float16=True),
 }

@@ -46,6 +46,10 @@ class StoredTensor(NamedTuple):
     def end(self) -> int:
         return self.offset + self.num_rows * self.row_bytes
 
+    def rows(self, start: int, end: int) -> "StoredTensor":
+        """As a matrix of their own."""
+        return self._replace(offset=self.offset + start * self.row_bytes, shape=(end - start, self.shape[-1]))
+
     def read_rows(self, start: int, end: int) -> np.ndarray:
         """uint8 [row, byte]. The file is opened for each read, so threads share nothing and no page stays mapped."""
         rows = np.empty((end - start, self.row_bytes), np.uint8)

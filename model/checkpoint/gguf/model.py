@@ -11,6 +11,7 @@ from .families import family_named
 from .header import StoredTensor
 from .metadata import Metadata
 from .ollama import in_standard_form
+from .plain_form import in_plain_form
 from .settings import Config, Settings
 from .split import read_whole
 
@@ -24,6 +25,7 @@ SAMPLING_KEYS = {
 }
 UNSUPPORTED_SAMPLERS = ("mirostat", "xtc_probability")  # each is off at 0
 SAMPLING_DETAILS = ("sequence", "penalty_last_n")  # passed on, for the banner to name
+ROTATED_WEIGHTS = "prism.hadamard.version"  # nothing else tells such a file from a plain one
 SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
 
 
@@ -43,8 +45,11 @@ class GgufModel:
         metadata = header.metadata
         if metadata.text("general.type", "model") != "model":
             raise metadata.unsupported("general.type", ": serve a whole model")
+        if ROTATED_WEIGHTS in metadata:
+            raise metadata.unsupported(ROTATED_WEIGHTS, ": its weights are stored rotated")
         architecture = metadata.text("general.architecture")
         family = family_named(architecture, str(path))
+        header = in_plain_form(header, architecture)
         settings = Settings(header, architecture)
         config = family.read_config(settings)
         settings.refuse_the_rest()

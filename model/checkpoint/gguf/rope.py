@@ -1,5 +1,6 @@
 """A file's keys and tensors for RoPE, as transformers' `rope_parameters`."""
 
+from ...errors import StartupError
 from .settings import Config, Settings
 
 DEFAULT_THETA = 10000.0
@@ -8,9 +9,11 @@ DIVISORS = "rope_freqs.weight"
 SHORT_DIVISORS = "rope_factors_short.weight"
 LONG_DIVISORS = "rope_factors_long.weight"
 ROPE_TENSORS = (DIVISORS, SHORT_DIVISORS, LONG_DIVISORS)
+STILL_DIVISOR = 1e20  # and anything larger: the converter's way of saying that a pair does not turn
 
 TYPE = "rope.scaling.type"
 MAGNITUDE = "rope.scaling.attn_factor"
+TRUNCATES = "rope.scaling.yarn_truncate"
 TRAINED_CONTEXT = "original_max_position_embeddings"
 
 
@@ -21,8 +24,28 @@ def read_rope(settings: Settings, may_be_partial: bool = False) -> Config:
         raise settings.keys.unsupported("rope.dimension_count")
     parameters = {"rope_theta": read_theta(settings, "rope.freq_base")} | read_scaling(settings, num_pairs=width // 2)
     if width < head_size:
-        parameters["partial_rotary_factor"] = (width + 0.5) / head_size  # its product with the head's size is floored
+        parameters["partial_rotary_factor"] = share_of_head(width, head_size)
     return parameters
+
+
+def read_proportional_rope(settings: Settings) -> Config:
+    """Gemma 4's, in which only the fastest pairs turn."""
+    head_size = settings.head_size()
+    if head_size % 2 or settings.size("rope.dimension_count", head_size) != head_size:
+        raise settings.keys.unsupported("rope.dimension_count")
+    divisors = settings.floats(DIVISORS, head_size // 2)
+    num_turning = divisors.count(1.0)
+    if any(divisor < STILL_DIVISOR for divisor in divisors[num_turning:]):
+        raise StartupError(f"tensor {DIVISORS} in {settings.keys.path} scales RoPE, which is not supported here")
+    return {
+        "rope_type": "proportional",
+        "rope_theta": read_theta(settings, "rope.freq_base"),
+        "partial_rotary_factor": share_of_head(2 * num_turning, head_size),
+    }
+
+
+def share_of_head(width: int, head_size: int) -> float:
+    return (width + 0.5) / head_size  # its product with the head's size is floored
 
 
 def read_theta(settings: Settings, key: str, default: float = DEFAULT_THETA) -> float:
@@ -53,6 +76,7 @@ def read_scaling(settings: Settings, num_pairs: int) -> Config:
         "attention_factor": keys.number("rope.scaling.yarn_attn_factor", keys.number(MAGNITUDE, 0)),
         "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 0),
         "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 0),
+        "truncate": keys.flag(TRUNCATES, True),
     }
 
 

@@ -11,6 +11,7 @@ from .metadata import shown
 Config = dict[str, Any]
 
 MAX_CONTEXT = 2**25
+KV_HEADS = "attention.head_count_kv"
 # Keys that are not implemented, each with the values at which it does nothing.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
@@ -30,8 +31,8 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "rope.scaling.yarn_log_multiplier": (0,),
     "tensor_data_layout": ("Meta AI original pth",),
 }
+OPTIONAL_PARTS = ("classifier.", "ssm.")  # converters write their keys even if there are no such layers
 # The tensors say the same, or the family or another key decides whether they matter.
-REDUNDANT_PREFIXES = ("classifier.", "ssm.")  # converters write them even if there are no such layers
 REDUNDANT_KEYS = {
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
@@ -83,11 +84,22 @@ class Settings:
         if self.size("attention.head_count") * self.head_size() != width:
             raise self.keys.invalid("attention.head_count", f"the number of heads that fill a width of {width}")
 
-    def shape(self) -> Config:
+    def kv_heads_by_layer(self, least: int) -> list[int]:
         num_heads = self.size("attention.head_count")
-        num_kv_heads = self.size("attention.head_count_kv", num_heads)
+        if isinstance(self.keys.get(KV_HEADS, num_heads), np.ndarray):
+            counts = self.keys.array(KV_HEADS, self.num_layers()).tolist()
+        else:
+            counts = [self.size(KV_HEADS, num_heads)] * self.num_layers()
+        if any(type(count) is not int or count < least or num_heads % max(count, 1) for count in counts):
+            raise self.keys.invalid(KV_HEADS, f"a factor of {num_heads}")
+        return counts
+
+    def shape(self, num_kv_heads: int | None = None) -> Config:
+        """A family whose layers differ in their key-value heads reads those itself."""
+        num_heads = self.size("attention.head_count")
+        num_kv_heads = num_kv_heads or self.size(KV_HEADS, num_heads)
         if num_heads % num_kv_heads:
-            raise self.keys.invalid("attention.head_count_kv", f"a factor of {num_heads}")
+            raise self.keys.invalid(KV_HEADS, f"a factor of {num_heads}")
         head_size = self.head_size()
         if self.size("attention.value_length", head_size) != head_size:
             raise self.keys.unsupported("attention.value_length")
@@ -139,8 +151,10 @@ class Settings:
 
     def refuse_the_rest(self) -> None:
         """Any of the architecture's keys that has not been asked for would have changed the model."""
+        asked = self.keys.asked
+        idle_prefixes = tuple(prefix for prefix in OPTIONAL_PARTS if not any(key.startswith(prefix) for key in asked))
         for key in self.keys.names():
-            if key in self.keys.asked or key in REDUNDANT_KEYS or key.startswith(REDUNDANT_PREFIXES):
+            if key in asked or key in REDUNDANT_KEYS or key.startswith(idle_prefixes):
                 continue
             value = self.keys.get(key)
             if isinstance(value, np.ndarray) or value not in NEUTRAL_VALUES.get(key, ()):

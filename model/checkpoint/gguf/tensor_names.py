@@ -57,6 +57,72 @@ GPT_OSS_LAYER = {
 }
 GPT_OSS = DECODER | in_layers("model.layers", "blk", GPT_OSS_LAYER)
 
+QWEN35_LAYER = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_qkvz": "ssm_in",  # only in the first files of Qwen3-Next
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+}
+QWEN35 = DECODER | in_layers("model.layers", "blk", QWEN35_LAYER)
+
+GEMMA4_LAYER = {
+    "layer_scalar": "layer_output_scale",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "router.proj": "ffn_gate_inp",
+    "experts.gate_up_proj": "ffn_gate_up_exps",
+    "experts.gate_proj": "ffn_gate_exps",
+    "experts.up_proj": "ffn_up_exps",
+    "experts.down_proj": "ffn_down_exps",
+}
+GEMMA4 = POST_NORMED_DECODER | in_layers("model.layers", "blk", GEMMA4_LAYER)
+GEMMA4 |= {
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+}
+
+LFM2_LAYER = {
+    "operator_norm": "attn_norm",
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.conv": "shortconv.conv",
+    "conv.out_proj": "shortconv.out_proj",
+    "self_attn.q_layernorm": "attn_q_norm",
+    "self_attn.k_layernorm": "attn_k_norm",
+    "self_attn.out_proj": "attn_output",
+    "ffn_norm": "ffn_norm",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.gate": "ffn_gate_inp",
+    "feed_forward.experts.w1": "ffn_gate_exps",
+    "feed_forward.experts.w3": "ffn_up_exps",
+    "feed_forward.experts.w2": "ffn_down_exps",
+}
+LFM2 = DECODER | in_layers("model.layers", "blk", LFM2_LAYER)
+LFM2 |= {"model.embedding_norm": "token_embd_norm"}  # it is the final norm, whatever both names say
+
+# Parameters of no module's that a file does not have as weights. These names are whole, and the same in any family.
+LAYER_PARAMETERS = {
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "router.scale": "ffn_gate_inp.scale",
+}
+PARAMETERS = in_layers("model.layers", "blk", LAYER_PARAMETERS)
+
 NEOX_LAYER = {
     "input_layernorm": "attn_norm",
     "attention.qkv": "attn_qkv",
@@ -121,12 +187,19 @@ T5 |= in_layers("decoder.block", "dec.blk", T5_ATTENTION | T5_CROSS_ATTENTION | 
 
 def stored_name(name: str, names: Names) -> tuple[str | None, int | None]:
     """A tensor's name in the file, if the family has it. An expert's is that of a stack, and comes with its index."""
+    if parameter := translated(name, PARAMETERS):
+        return parameter, None
     expert = EXPERT.search(name)
-    if not name.endswith((".weight", ".bias")):  # a parameter of no module's, which a file has as a weight
+    if not name.endswith((".weight", ".bias")):  # any other parameter of no module's is a weight in a file
         name += ".weight"
     module, _, suffix = EXPERT.sub("", name).rpartition(".")
-    layer = NUMBER.search(module)
-    template = names.get(NUMBER.sub("{}", module, count=1))
-    if template is None:
+    stored_module = translated(module, names)
+    if stored_module is None:
         return None, None
-    return f"{template.format(layer and layer[0])}.{suffix}", int(expert[1]) if expert else None
+    return f"{stored_module}.{suffix}", int(expert[1]) if expert else None
+
+
+def translated(name: str, names: Names) -> str | None:
+    layer = NUMBER.search(name)
+    template = names.get(NUMBER.sub("{}", name, count=1))
+    return template and template.format(layer and layer[0])
