@@ -1,7 +1,7 @@
 """One step's input and result, as plain arrays, and what the engine needs of a back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from .arithmetic import ceil_div
 Task = Literal["generate", "embed", "rerank"]
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 4096
+NO_STATE = -1
 
 # How one row is sampled. Every field has four bytes, so that a GPU kernel can read a row as words.
 SAMPLING = np.dtype(
@@ -35,6 +36,13 @@ class Bias(NamedTuple):
     values: np.ndarray  # float32
 
 
+class StateSlots(NamedTuple):
+    """Where a step's recurrent layers find and leave their states. A slot holds one state of all those layers."""
+
+    sources: np.ndarray  # [sequence]: its state before its first row; not read at position 0
+    targets: np.ndarray  # [row]: where to write the state after it, which may be the source; or NO_STATE
+
+
 @dataclass(slots=True)
 class Batch:
     """A row is one token to compute; a sample is a row whose next token is wanted. Integers are int32.
@@ -57,6 +65,29 @@ class Batch:
     encodes: bool = False  # whether the rows are whole inputs for an encoder
     input_lengths: np.ndarray | None = None  # [row]: its sequence's, if the model has an encoder
     is_rough: bool = False  # whether the step only guesses, and may read just the high bytes of the weights
+    # Sliding layers have blocks of their own. An entry behind every row's window may hold anything.
+    window_tables: np.ndarray | None = None  # laid out as `block_tables`, which None stands for
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
+    states: StateSlots | None = None  # if the model has recurrent layers
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+
+    def tables(self, slides: bool) -> np.ndarray:
+        return self.window_tables if slides and self.window_tables is not None else self.block_tables
+
+    def of_samples(self) -> "Batch":
+        """The sampled rows alone, for attention that needs no others. Each run of them is a sequence."""
+        positions = self.positions[self.sample_rows]
+        table_starts = self.table_starts[self.sample_rows]
+        is_border = np.ones(len(positions) + 1, bool)
+        is_border[1:-1] = (positions[1:] != positions[:-1] + 1) | (table_starts[1:] != table_starts[:-1])
+        return replace(
+            self,
+            tokens=self.tokens[self.sample_rows],
+            positions=positions,
+            table_starts=table_starts,
+            sequence_starts=np.flatnonzero(is_border).astype(np.int32),
+            sample_rows=np.arange(len(positions), dtype=np.int32),
+        )
 
 
 def lone_batch(tokens: list[int], start: int, end: int, first_sampled: int, block_size: int) -> Batch:
@@ -74,6 +105,7 @@ def lone_batch(tokens: list[int], start: int, end: int, first_sampled: int, bloc
         targets=np.array(tokens, np.int32).take(sampled + 1, mode="wrap"),
         biases={},
         masks={},
+        states=StateSlots(np.zeros(1, np.int32), np.array([NO_STATE] * (end - start - 1) + [0], np.int32)),
     )
 
 
@@ -105,6 +137,13 @@ class Capacity:
     max_samples: int  # in a step; also the most sequences that run at once
     has_encoder: bool = False
     has_rough_steps: bool = False  # whether a rough step is cheaper than a real one
+    window: int = 0  # the most positions that a row sees in the window blocks; 0 if no layer has those
+    num_window_blocks: int = 0
+    num_states: int = 0  # slots, for running sequences, drafts and snapshots; 0 if no layer is recurrent
+    snapshot_interval: int = 0  # tokens
+    block_bytes: int = 0
+    window_block_bytes: int = 0
+    state_bytes: int = 0
 
 
 class Backend(Protocol):

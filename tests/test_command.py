@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from redpoll.model.architectures.build import build_program
+from redpoll.model.backends.capacity import plan_capacity
 from redpoll.model.backends.cuda.backend import choose_capacity
-from redpoll.model.backends.resources import plan_capacity
 from redpoll.model.checkpoint.locate import find_model
 from redpoll.model.checkpoint.reader import RandomCheckpoint
 from redpoll.model.errors import StartupError
@@ -76,9 +76,10 @@ def test_each_failure_to_start_is_one_clear_line(tmp_path):
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_read():
-    sizes = {"item_size": 2, "block_size": 16, "max_rows": 1, "max_samples": 1, "cache_share": 1}
+    backend = load(tiny("gpt2"), "reference").backend
+    sizes = {"item_size": 2, "max_rows": 1, "max_samples": 1, "cache_share": 1}
     with pytest.raises(StartupError, match="not enough memory: the weights need"):
-        plan_capacity(load(tiny("gpt2"), "reference").backend.program, BackendOptions(), free_bytes=1000, **sizes)
+        plan_capacity(backend.program, BackendOptions(), backend.layout, free_bytes=1000, **sizes)
 
 
 def test_the_printed_curl_line_works(smol):

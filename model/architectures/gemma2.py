@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..errors import StartupError
 from ..program.builder import Rows
-from ..program.ops import Activation, AttentionSpec, Norm
+from ..program.ops import Activation, AttentionSpec
 from .shared.architecture import activation_named
 from .shared.decoder import Decoder, Layer, soft_cap
 
@@ -27,6 +27,7 @@ class Gemma(Decoder):
         "layer_types": None,
         "final_logit_softcapping": None,
     }
+    has_zero_centered_norms = True
     overflows_float16 = True
 
     def embed(self) -> Rows:
@@ -40,11 +41,6 @@ class Gemma(Decoder):
 
     def head(self, x: Rows) -> Rows:
         return soft_cap(super().head(x), self.config["final_logit_softcapping"])
-
-    def read_norm(self, name: str, *shape: int) -> Norm:
-        """The checkpoint holds each scale less one."""
-        stored = super().read_norm(name, *shape)
-        return replace(stored, scale=stored.scale + 1)
 
     def activation(self) -> Activation:
         return activation_named(self.config["hidden_activation"])

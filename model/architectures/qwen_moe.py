@@ -32,6 +32,10 @@ class QwenMoe(Decoder):
             renormalized=bool(self.config["norm_topk_prob"]),
         )
 
+    def shared_expert(self, x: Rows, name: str) -> Rows:
+        shared = self.gated_mlp(x, f"{name}.shared_expert", self.config["shared_expert_intermediate_size"])
+        return shared * self.dense(x, f"{name}.shared_expert_gate", 1).activate(Activation.SIGMOID)
+
 
 class Qwen2Moe(QwenMoe):
     defaults = QwenMoe.defaults | {
@@ -46,9 +50,8 @@ class Qwen2Moe(QwenMoe):
     }
 
     def experts(self, x: Rows, name: str) -> Rows:
-        shared = self.gated_mlp(x, f"{name}.shared_expert", self.config["shared_expert_intermediate_size"])
-        share = self.dense(x, f"{name}.shared_expert_gate", 1).activate(Activation.SIGMOID)
-        return super().experts(x, name) + shared * share
+        shared = self.shared_expert(x, name)
+        return super().experts(x, name) + shared
 
     def has_qkv_bias(self) -> bool:
         return self.config["qkv_bias"]

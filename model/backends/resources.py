@@ -1,12 +1,10 @@
-"""How many cores and bytes there are, and how large a cache they allow."""
+"""How many cores and bytes there are, and how many of those bytes the weights take."""
 
 import os
 from pathlib import Path
 
 import torch
 
-from ..arithmetic import ceil_div
-from ..batch import Capacity
 from ..errors import StartupError
 from ..options import BackendName, BackendOptions
 from ..program import int8
@@ -15,7 +13,6 @@ from ..program.weight import Weight
 from .cuda.coding import bytes_on_card
 
 GIB = 2**30
-LARGEST_SHARE = 0.75  # of the memory that the weights leave, for one context: buffers and requests need some too
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -87,59 +84,4 @@ def check_weights_fit(weight_bytes: int, free_bytes: int, program: Program, opti
     raise StartupError(
         f"not enough memory: the weights need {weight_bytes / GIB:.2f} GiB and {free_bytes / GIB:.2f} GiB is free;"
         f" try {remedy}"
-    )
-
-
-def plan_capacity(
-    program: Program,
-    options: BackendOptions,
-    *,
-    item_size: int,
-    block_size: int,
-    max_rows: int,
-    max_samples: int,
-    free_bytes: int,
-    cache_share: float,
-    block_bytes: int = 0,  # if a block holds more than its keys and values
-) -> Capacity:
-    """Size the cache at `cache_share` of what the weights leave, or more if one context needs it.
-
-    One full context must always fit. Unless the operator chose its length, it shrinks until it does.
-    """
-    context = options.max_context or min(program.max_positions, options.context_cap or program.max_positions)
-    if context > program.max_positions:
-        raise StartupError(f"--max-context {context} is past the model's own limit of {program.max_positions}")
-    weight_bytes = bytes_of_weights(program, options, item_size) + options.later_bytes
-    block_bytes = block_bytes or item_size * block_size * max(program.cache_width, 1)
-    check_weights_fit(weight_bytes + block_bytes, free_bytes, program, options)
-
-    blocks_that_fit = (free_bytes - weight_bytes) // block_bytes
-    blocks_in_context = ceil_div(context, block_size)
-    if options.cache_tokens:
-        num_blocks = ceil_div(options.cache_tokens, block_size)
-        if num_blocks > blocks_that_fit:
-            most_tokens = blocks_that_fit * block_size
-            raise StartupError(f"not enough memory for that cache: use --cache-tokens {most_tokens} or less")
-    else:
-        own_blocks = blocks_that_fit / (1 + options.num_later_models)
-        useful = options.cache_cap // block_size if options.cache_cap else 2 * max_samples * blocks_in_context
-        usual = min(int(own_blocks * cache_share), useful)
-        most = blocks_that_fit if options.max_context else max(int(own_blocks * max(cache_share, LARGEST_SHARE)), 1)
-        num_blocks = min(most, max(blocks_in_context, usual))
-
-    if num_blocks < blocks_in_context:
-        tokens = num_blocks * block_size
-        if options.max_context:
-            raise StartupError(f"the cache has no memory for a context of {context} tokens: use --max-context {tokens}")
-        context = tokens
-    max_rows = options.step_tokens or max_rows
-    if program.encoder:  # its input is never cut up
-        max_rows = max(max_rows, context)
-    return Capacity(
-        max_context=context,
-        block_size=block_size,
-        num_blocks=num_blocks,
-        max_rows=max_rows,
-        max_samples=min(max_samples, max_rows),
-        has_encoder=bool(program.encoder),
     )

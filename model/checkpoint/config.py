@@ -32,7 +32,7 @@ def read_config(folder: Folder) -> dict[str, Any]:
 
 def check_settings(config: dict[str, Any], model_type: str) -> None:
     read_quantization(config)  # it refuses the methods and settings that are not supported
-    if config.get("per_layer_config"):
+    if config.get("per_layer_config") and not model_type.startswith("gemma4"):
         raise StartupError("per_layer_config in config.json is not supported")
     is_causal = config.get("is_causal")
     is_bidirectional = model_type == "bert"

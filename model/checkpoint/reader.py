@@ -167,7 +167,7 @@ class RandomCheckpoint(Checkpoint):
         return [self.matrix(f"{name}.{index}", width, depth) for index in range(count)]
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)
+        return torch.ones(shape) if name.endswith(("weight", "scale", "scalar")) else torch.zeros(shape)
 
     def _check(self, name: str, expected: list[int]) -> torch.dtype:
         self.shapes[name] = expected

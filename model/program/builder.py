@@ -13,6 +13,9 @@ from .ops import (
     Activation,
     Attend,
     AttentionSpec,
+    Convolve,
+    DeltaRule,
+    DeltaSpec,
     Elementwise,
     Embed,
     ExpertBiases,
@@ -72,6 +75,12 @@ class Rows:
         check_width(self, len(norm.scale))
         return self.builder.record(Normalize(self._output(), self.value, norm))
 
+    def convolve(self, taps: torch.Tensor, bias: torch.Tensor | None, activation: Activation) -> Rows:
+        """Along the sequence, each channel on its own. `taps` is [tap, channel], and its last is for the row itself."""
+        check_width(self, taps.shape[1])
+        bias = torch.zeros(self.width) if bias is None else bias
+        return self.builder.record(Convolve(self._output(), self.value, taps.contiguous(), bias, activation))
+
     def split(self, *widths: int) -> list[Rows]:
         """Slices of the columns, side by side. Nothing is copied."""
         check_width(self, sum(widths))
@@ -100,6 +109,8 @@ class Rows:
         activation: Activation,
         clamps_up: bool = False,
         biases: ExpertBiases | None = None,
+        choice_biases: torch.Tensor | None = None,
+        expert_scales: torch.Tensor | None = None,
     ) -> Rows:
         if not 0 < top_k <= len(ups):
             raise StartupError(f"{top_k} of {len(ups)} experts cannot be chosen")
@@ -117,6 +128,8 @@ class Rows:
             activation=activation,
             clamps_up=clamps_up,
             biases=biases,
+            choice_biases=choice_biases,
+            expert_scales=expert_scales,
         )
         return self.builder.record(op)
 
@@ -150,6 +163,34 @@ class ProgramBuilder:
         layer = self.num_cache_layers
         rotated = self.store(queries, keys, values, spec, layer)
         return self.attend(rotated, spec, layer)
+
+    def shared_attention(self, queries: Rows, spec: AttentionSpec, layer: int) -> Rows:
+        """Causal self-attention to what an earlier layer of the same shape and window has cached."""
+        check_width(queries, spec.query_width)
+        stored = next(op.spec for op in self.ops if isinstance(op, Store) and op.layer == layer)
+        if (stored.num_kv_heads, stored.head_size, stored.window) != (spec.num_kv_heads, spec.head_size, spec.window):
+            raise StartupError("layers that share keys and values must have the same heads and window")
+        rotated = self.record(Store(Value(spec.query_width), queries.value, None, None, layer, spec))
+        return self.attend(rotated, spec, layer)
+
+    def delta_rule(
+        self, queries: Rows, keys: Rows, values: Rows, gates: Rows, strengths: Rows, intervals: Rows, spec: DeltaSpec
+    ) -> Rows:
+        operands = queries, keys, values, gates, strengths, intervals
+        widths = 2 * [spec.key_width] + 2 * [spec.value_width] + 2 * [spec.num_value_heads]
+        for rows, width in zip(operands, widths, strict=True):
+            check_width(rows, width)
+        op = DeltaRule(
+            out=Value(spec.value_width),
+            queries=queries.value,
+            keys=keys.value,
+            values=values.value,
+            gates=gates.value,
+            strengths=strengths.value,
+            intervals=intervals.value,
+            spec=spec,
+        )
+        return self.record(op)
 
     def encoder_attention(self, queries: Rows, keys: Rows, values: Rows, spec: AttentionSpec) -> Rows:
         """Each row sees the whole input. That is computed in one step, so all layers share one layer of the cache."""

@@ -42,6 +42,8 @@ class Activation(IntEnum):
 
 CLAMPED_SLOPE = 1.702
 CLAMP_LIMIT = 7.0
+UNIT_EPSILON = 1e-6  # in the squared length by which the delta rule divides a query or a key
+SIGMOID_EPSILON = 1e-6  # in the sum by which the chosen experts' sigmoids are divided
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,7 @@ class AttentionSpec:
     # These norm each head on its own, before RoPE. Their vectors are [head_size] or [head, head_size].
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
     # [head, 2 * n], added to a score before the scale. A key's column is n + its position - the query's.
     position_bias: torch.Tensor | None = None
     sinks: torch.Tensor | None = None  # [head]: a further score in each softmax, for a key whose value is zero
@@ -109,6 +112,37 @@ class AttentionSpec:
     @property
     def kv_width(self) -> int:
         return self.num_kv_heads * self.head_size
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaSpec:
+    """One layer's gated delta rule (Yang et al., 2024). Several value heads may share a head of queries and keys."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_size: int
+    value_size: int
+    decay_rates: torch.Tensor  # [value head]
+    interval_biases: torch.Tensor  # [value head]
+    norm: Norm  # RMS, of each head's output: [value_size]
+    is_tiled: bool = False  # whether value heads take the key heads by turns, and not in runs
+
+    def __post_init__(self) -> None:
+        if self.num_value_heads % self.num_key_heads:
+            raise StartupError(f"{self.num_value_heads} value heads cannot share {self.num_key_heads} key heads evenly")
+
+    @property
+    def key_width(self) -> int:
+        return self.num_key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.num_value_heads * self.value_size
+
+    def key_heads(self) -> torch.Tensor:
+        """int32: each value head's."""
+        heads = torch.arange(self.num_value_heads, dtype=torch.int32)
+        return heads % self.num_key_heads if self.is_tiled else heads // (self.num_value_heads // self.num_key_heads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +203,10 @@ class ExpertBiases(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """out = addend + the `top_k` gated feed-forward layers that `scores` ranks highest, weighted by its softmax."""
+    """out = addend + the `top_k` gated feed-forward layers that `scores` ranks highest, weighted by its softmax.
+
+    With `choice_biases`, the weights are the scores' sigmoids. Experts are then ranked by those plus the biases.
+    """
 
     out: Value
     x: Value
@@ -181,17 +218,22 @@ class Experts:
     activation: Activation
     clamps_up: bool = False  # whether a gate multiplies 1 + its up, which is first kept within CLAMP_LIMIT of 0
     biases: ExpertBiases | None = None
+    choice_biases: torch.Tensor | None = None  # [expert]
+    expert_scales: torch.Tensor | None = None  # [expert]: multiplies its weight
     addend: Value | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """Norm and rotate the queries and keys. The keys and values go into the cache, and the queries come out."""
+    """Norm and rotate the queries and keys. The keys and values go into the cache, and the queries come out.
+
+    A layer that reads an earlier one's cache has only queries.
+    """
 
     out: Value
     queries: Value
-    keys: Value
-    values: Value
+    keys: Value | None
+    values: Value | None
     layer: int  # of the cache
     spec: AttentionSpec
 
@@ -209,6 +251,46 @@ class Attend:
     layer: int
     spec: AttentionSpec
     over_input: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve:
+    """out = activation(bias + the row and the few before it, with weights for each channel). Those are its state."""
+
+    out: Value
+    x: Value
+    taps: torch.Tensor  # [tap, channel]; the last is for the row itself
+    bias: torch.Tensor
+    activation: Activation
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return len(self.taps) - 1, self.x.width
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Each value head's state S is a matrix from keys to values. With queries and keys of unit length, a row does:
+
+        S *= exp(-decay_rate * softplus(interval + interval_bias))
+        S += outer(key, sigmoid(strength) * (value - key @ S))
+        out = norm(query @ S / sqrt(key_size)) * silu(gate)
+
+    Back ends take the rows one by one, so no bit depends on where a step ends.
+    """
+
+    out: Value
+    queries: Value
+    keys: Value
+    values: Value
+    gates: Value
+    strengths: Value  # [row, value head]
+    intervals: Value  # [row, value head]
+    spec: DeltaSpec
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.spec.num_value_heads, self.spec.key_size, self.spec.value_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,7 +312,9 @@ class Pool:
 
 # Each row of these ops' output depends on the same row of their inputs, and on nothing else.
 RowWise = Elementwise | Linear | Normalize | Experts
-Op = RowWise | Embed | Store | Attend | Select | Pool
+# These carry a state from each row of a sequence to the next. It starts as zeros.
+Recurrent = Convolve | DeltaRule
+Op = RowWise | Recurrent | Embed | Store | Attend | Select | Pool
 
 
 def inputs(op: Op) -> dict[str, Value]:

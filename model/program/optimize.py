@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from .ops import Activation, Elementwise, Experts, Linear, Normalize, Op, RowWise, Select, Value, inputs
+from .ops import Activation, Attend, Elementwise, Experts, Linear, Normalize, Op, RowWise, Select, Store, Value, inputs
 from .program import Program
 
 # What an op may do to its result, in the order that it does them, and the setting that leaves each undone.
@@ -107,7 +107,7 @@ def fuse_norms(ops: list[Op]) -> list[Op]:
 
 
 def select_early(ops: list[Op]) -> list[Op]:
-    """Move each Select up past the ops whose other rows nothing needs, such as all after the last attention."""
+    """Move each Select up past the ops whose other rows nothing needs, such as all after the cache is written."""
     needed_in_full = values_needed_in_full(ops)
     selections: dict[Value, Value] = {}
     moved: list[Op] = []
@@ -139,10 +139,12 @@ def select_early(ops: list[Op]) -> list[Op]:
 
 
 def values_needed_in_full(ops: list[Op]) -> set[Value]:
-    """The inputs and outputs of every op that is not row-wise, and all that they are computed from."""
+    """The inputs and outputs of every op that cannot skip a row, and all that they are computed from."""
+    lone_queries = {op.out for op in ops if isinstance(op, Store) and not op.keys}
     needed: set[Value] = set()
     for op in reversed(ops):
-        if op.out in needed or not isinstance(op, RowWise | Select):
+        only_reads_cache = op.out in lone_queries or (isinstance(op, Attend) and op.queries in lone_queries)
+        if op.out in needed or not (isinstance(op, RowWise | Select) or only_reads_cache):
             needed.add(op.out)
             needed.update(value.whole for value in inputs(op).values())
     return needed

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from ..batch import Task
-from .ops import AttentionSpec, Embed, Experts, Linear, Op, Store, Value, inputs
+from .ops import Attend, AttentionSpec, Embed, Experts, Linear, Op, Recurrent, Store, Value, inputs
 from .weight import Weight
 
 
@@ -41,8 +41,21 @@ class Program:
     @cached_property
     def cache_layers(self) -> list[AttentionSpec]:
         """The spec that gives each layer of the cache its shape."""
-        specs = {op.layer: op.spec for op in self.ops if isinstance(op, Store)}
+        specs = {op.layer: op.spec for op in self.ops if isinstance(op, Store) and op.keys}
         return [specs[layer] for layer in range(len(specs))]
+
+    @cached_property
+    def attentions(self) -> list[Attend]:
+        return [op for op in self.ops if isinstance(op, Attend)]
+
+    @cached_property
+    def attends_on_samples(self) -> bool:
+        """Whether some attention is computed only for the rows that are sampled."""
+        return any(op.out.selected for op in self.attentions)
+
+    @cached_property
+    def recurrences(self) -> list[Recurrent]:
+        return [op for op in self.ops if isinstance(op, Recurrent)]
 
     @property
     def cache_width(self) -> int:

@@ -52,6 +52,11 @@ class Quantized(NamedTuple):
         moved = [None if tensor is None else tensor.to(device) for tensor in optional]
         return Quantized(self.format, self.codes.to(device), self.scales.to(device), *moved)
 
+    def rows(self, indices: Tensor) -> Quantized:
+        optional = self.multipliers, self.offsets, self.offset_multipliers
+        picked = [None if tensor is None else tensor[indices] for tensor in optional]
+        return Quantized(self.format, self.codes[indices], self.scales[indices], *picked)
+
     def levels(self) -> Tensor:
         """uint8 [row, depth]"""
         table = self.format.table

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..errors import StartupError
-from .quantized import QuantizedPart
+from .quantized import Quantized, QuantizedPart
 
 ROWS_AT_ONCE = 256  # bounds the copies that dequantizing makes
 
@@ -63,6 +63,20 @@ class Weight:
     def transformed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
         """The same, passed through `change` as it is read. The shape must stay, and it is no longer quantized."""
         return replace(self, read=lambda: change(self.read()), parts=(), input_order=None)
+
+    def outputs(self, indices: torch.Tensor) -> Weight:
+        """Some of its outputs, in any order. If it is quantized in one format, so are they."""
+        picked = replace(self, width=len(indices), read=lambda: self.read()[indices])
+        if len(self.parts) != 1:
+            return replace(picked, parts=(), input_order=None)
+        [part] = self.parts
+
+        def read(start: int, end: int) -> Quantized:
+            wanted = indices[start:end]
+            first = int(wanted.min())
+            return part.read(first, int(wanted.max()) + 1).rows(wanted - first)
+
+        return replace(picked, parts=(QuantizedPart(part.format, len(indices), read),))
 
     def in_plain_order(self) -> Weight:
         """For an op that cannot reorder its inputs. If they would need it, this is no longer quantized."""

@@ -174,7 +174,8 @@ class Engine:
             # Others may be waiting for a prompt's tokens. A reply's are published only as they fill a block.
             has_filled_block = chunk.end // block_size > sequence.num_published_tokens // block_size
             if (has_filled_block or chunk.end <= sequence.num_prompt_tokens) and sequence.block_table:
-                pool.publish(sequence, chunk.end)
+                # It has less than this chunk if it was preempted and admitted again while the step ran.
+                pool.publish(sequence, min(chunk.end, sequence.num_computed_tokens))
 
     def _accept_guess(self, chunk: Chunk) -> None:
         """The draft's next token was right, so its row joins the chunk, as if it had been a step of its own."""

@@ -61,8 +61,8 @@ def describe(program: Program, backend: Backend, options: BackendOptions) -> Loa
         task=program.task,
         output_width=program.output.width,
         start_token=program.start_token,
-        num_layers=len(program.cache_layers),
-        num_heads=min((spec.num_heads for spec in program.cache_layers), default=0),
+        num_layers=len(program.attentions),
+        num_heads=min((op.spec.num_heads for op in program.attentions), default=0),
         quantize=options.quantize,
     )
 

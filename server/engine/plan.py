@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...model.batch import SAMPLING, Batch, Bias
+from ...model.batch import SAMPLING, Batch, Bias, StateSlots
 from .sequence import Sequence
 
 Drafts = dict[Sequence, list[int]]  # guesses at the tokens that each sequence will draw next
@@ -29,6 +29,12 @@ class Plan:
         self.max_rows = max_rows
         self.encodes = encodes
         self.copies: list[tuple[int, int]] = []
+
+        # The cache's pool fills these in, for the models that have such layers.
+        self.window_tables: array | None = None
+        self.window_copies: list[tuple[int, int]] = []
+        self.states: StateSlots | None = None
+        self.state_copies: list[tuple[int, int]] = []
 
         # By sequence
         self.chunks: list[Chunk] = []
@@ -133,6 +139,10 @@ class Plan:
             masks=self.masks,
             encodes=self.encodes,
             input_lengths=self._input_length_by_row() if has_encoder else None,
+            window_tables=np.frombuffer(self.window_tables, INT32) if self.window_tables else None,
+            window_copies=self.window_copies,
+            states=self.states,
+            state_copies=self.state_copies,
         )
 
     def _edit_logits(self, sample: int, sequence: Sequence, position: int) -> None:

@@ -8,9 +8,10 @@ first, and the one with the most gives way.
 """
 
 from collections import Counter, OrderedDict, deque
+from operator import attrgetter
 
 from ...model.batch import Capacity
-from .cache import BlockPool, CachedPrefix
+from .cache.pool import BlockPool, CachedPrefix
 from .plan import Drafts, Plan
 from .sequence import Sequence
 
@@ -21,7 +22,7 @@ MAX_ADMISSION_BLOCKS = 10_000  # that one step may search or take for the sequen
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pool = BlockPool(capacity.num_blocks, capacity.block_size)
+        self.pool = BlockPool(capacity)
         self.waiting: OrderedDict[int, deque[Sequence]] = OrderedDict()  # by group, oldest first
         self.running: list[Sequence] = []  # oldest first
         self.num_running: Counter[int] = Counter()  # by group
@@ -49,6 +50,7 @@ class Scheduler:
             return self._schedule_with_encoder(drafts, max_rows)
         plan = self._plan_running(drafts, max_rows)
         self.blocked_group = self._admit(plan) if self.waiting else None
+        self.pool.complete(plan)
         return plan
 
     def _schedule_with_encoder(self, drafts: Drafts, max_rows: int) -> Plan:
@@ -111,11 +113,13 @@ class Scheduler:
             self._preempt()
 
     def _reserve_blocks(self) -> None:
-        """Give every running sequence blocks for its tokens. The oldest is never preempted, and always fits."""
-        size = self.capacity.block_size
-        outgrown = [sequence for sequence in self.running if len(sequence.tokens) > len(sequence.block_table) * size]
+        """Give every running sequence blocks for its next step. The oldest is never preempted, and always fits."""
+        capacity = self.capacity
+        size = capacity.block_size
+        table_of = attrgetter("window_table" if capacity.window else "block_table")
+        outgrown = [sequence for sequence in self.running if len(sequence.tokens) > len(table_of(sequence)) * size]
         for sequence in outgrown:
-            length = min(len(sequence.tokens), self.capacity.max_context)
+            length = min(len(sequence.tokens), capacity.max_context, sequence.num_computed_tokens + capacity.max_rows)
             while sequence.block_table and not self.pool.reserve(sequence, length):  # it may itself be preempted
                 self._preempt()
 
@@ -150,18 +154,32 @@ class Scheduler:
 
             # The row before its first sample must be computed, for its logits.
             prefix = self.pool.find_prefix(sequence, max_length=sequence.next_sample_position - 1)
-            work = upcoming_work(sequence, prefix.length)
-            could_reuse_work = prefix.length + TOKENS_WORTH_WAITING_FOR < sequence.next_sample_position
-            if work in work_under_way and could_reuse_work and not plan.encodes:
+            work = upcoming_work(sequence, prefix.num_matched)
+            could_reuse_work = prefix.num_matched + TOKENS_WORTH_WAITING_FOR < sequence.next_sample_position
+            is_under_way = work in work_under_way and could_reuse_work and not plan.encodes
+            if is_under_way or self._is_being_restored(sequence, prefix):
                 deferred_groups.add(sequence.group)
                 continue
 
-            if not self.pool.admit(sequence, prefix, plan.copies):
+            if not self.pool.admit(sequence, prefix, plan):
                 return sequence.group
             self._start_running(plan, sequence, prefix)
             work_under_way.add(work)
             num_blocks_taken += len(sequence.block_table)
         return None
+
+    def _is_being_restored(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
+        """Whether another is computing this one's tokens again, and will leave the window or state that it lacks."""
+        least_gain = prefix.length + TOKENS_WORTH_WAITING_FOR
+        if prefix.num_matched <= least_gain:
+            return False
+        for other in self.running:
+            fork = other.fork_position
+            if least_gain < fork <= prefix.num_matched and other.num_published_tokens <= fork:
+                start = fork - TOKENS_WORTH_WAITING_FOR
+                if upcoming_work(other, start) == upcoming_work(sequence, start):
+                    return True
+        return False
 
     def _next_waiting(self, skipped_groups: set[int]) -> Sequence | None:
         """The first in the queue of the group with the fewest running sequences; of the oldest such group."""

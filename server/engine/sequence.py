@@ -3,7 +3,7 @@
 import hashlib
 import time
 from array import array
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,17 @@ from .constraint import Constraint, mask_without
 from .protocol import Finish, Request
 
 if TYPE_CHECKING:
-    from .cache import SavedSearch
+    from .cache.pool import SavedSearch
 
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow float32
+
+
+class PendingSnapshot(NamedTuple):
+    """A state that has been saved, and will be published along with the tokens before it."""
+
+    position: int
+    slot: int
+    worth: int
 
 
 class Sequence:
@@ -41,6 +49,17 @@ class Sequence:
         self.num_computed_tokens = 0  # that are in the cache, or will be after the steps in flight
         self.num_published_tokens = 0  # that other sequences can find there
         self.saved_search: SavedSearch | None = None
+        self.fork_position = 0  # where it parts from all that the cache had when it was admitted
+
+        # For sliding layers
+        self.window_table = array("i")  # as `block_table`, but it reaches only as far as the next step
+        self.first_window_block = 0  # it has let go of the entries before this one
+
+        # For recurrent layers
+        self.states: dict[int, int] = {}  # slots, by how many tokens the state has seen
+        self.pending_snapshots: list[PendingSnapshot] = []
+        self.last_snapshot_position = 0
+        self.first_guess_position: int | None = None  # in a drafter's sequence: rows from here on may be taken back
 
         # What its PromptReport will say
         self.added_at = time.monotonic()

@@ -165,8 +165,8 @@ class Worker:
             num_running = len(engine.scheduler.running)
             levels[model, "requests_running"] = num_running
             levels[model, "requests_waiting"] = len(engine.sequences) - num_running
-            levels[model, "kv_blocks_used"] = engine.scheduler.pool.num_held
-            levels[model, "kv_blocks"] = engine.scheduler.pool.num_blocks
+            for name, level in engine.scheduler.pool.levels().items():
+                levels[model, name] = level
             levels[model, "engines"] = 1
         for arrival in self.arrivals.values():
             levels[arrival.request.model, "requests_waiting"] += 1

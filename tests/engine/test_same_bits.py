@@ -32,9 +32,8 @@ REAL = [(SMOL, "int8"), (SMOL, "none"), (GPT2, "none")]
 CASES = [(name, "cpu", "none") for name in TINY]
 CASES += [(name, "cpu", "none") for name in ("llama2:Q4_0", "mixtral:Q5_1")]
 CASES += [pytest.param(name, "cpu", quantize, marks=pytest.mark.slow) for name, quantize in REAL]
-CASES += [
-    pytest.param(name, "cuda", "none", marks=needs_card) for name in ("gpt2", "mistral", "mixtral", "gemma2", "olmo3")
-]
+ON_CARD = ["gpt2", "mistral", "mixtral", "gemma2", "olmo3", "qwen3-next", "gemma4", "lfm2-moe"]
+CASES += [pytest.param(name, "cuda", "none", marks=needs_card) for name in ON_CARD]
 CASES += [("llama3", "cpu", "int4")]
 CASES += [pytest.param("llama3", "cuda", quantize, marks=needs_card) for quantize in ("int8", "int4")]
 

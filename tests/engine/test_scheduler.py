@@ -2,87 +2,17 @@
 
 import random
 import time
-import zlib
 
-import numpy as np
 import pytest
 
 from redpoll.model.arithmetic import ceil_div
-from redpoll.model.batch import Capacity, Result
-from redpoll.server.engine.cache import Block
-from redpoll.server.engine.engine import Engine
+from redpoll.server.engine.cache import windows
+from redpoll.server.engine.cache.tree import Block
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import always_drafting, run, tokens_of
+from support.auditing import VOCAB, continuation, digest, engine_with
+from support.engines import always_drafting, assert_nothing_is_held, run, tokens_of
 
-VOCAB = 3  # so that sequences often share prefixes by chance
-
-
-def digest(tokens):
-    return zlib.crc32(bytes(tokens))
-
-
-def continuation(request):
-    tokens = list(request.prompt)
-    while len(tokens) < len(request.prompt) + request.max_tokens:
-        tokens.append(digest(tokens) % VOCAB)
-        if tokens[-1] in request.end_tokens:
-            break
-    return tokens[len(request.prompt) :]
-
-
-class Rough(list):
-    """A prefix that a rough step cached, which no real step may read."""
-
-
-class AuditingBackend:
-    """A token is drawn by the digest of all before it. With `skew`, or in a rough step, one in five is wrong."""
-
-    def __init__(self, capacity, overlaps=False, skew=False):
-        self.capacity = capacity
-        self.overlaps = overlaps
-        self.skew = skew
-        self.cache = [[None] * capacity.block_size for _ in range(capacity.num_blocks)]  # each slot's whole prefix
-        self.num_rows = 0
-        self.drawn = []
-
-    def launch(self, batch):
-        assert 0 < len(batch.tokens) <= self.capacity.max_rows
-        assert len(batch.sample_rows) <= self.capacity.max_samples
-        self.num_rows += len(batch.tokens)
-        for source, target in batch.copies:
-            self.cache[target] = list(self.cache[source])
-        size = self.capacity.block_size
-        prefixes = []  # by row
-
-        def block(row, position):
-            return self.cache[batch.block_tables[batch.table_starts[row] + position // size]]
-
-        for row, (token, position) in enumerate(zip(batch.tokens.tolist(), batch.positions, strict=True)):
-            before = block(row, position - 1)[(position - 1) % size] if position else []
-            prefixes.append([*before, token if token >= 0 else self.drawn[-1 - token]])
-            block(row, position)[position % size] = Rough(prefixes[-1]) if batch.is_rough else prefixes[-1]
-        for row in batch.sequence_starts[1:] - 1:
-            for at in range(batch.positions[row] + 1):
-                assert block(row, at)[at % size] == prefixes[row][: at + 1]
-                assert batch.is_rough or not isinstance(block(row, at)[at % size], Rough)
-        digests = np.array([digest(prefixes[row]) for row in batch.sample_rows], np.int64)
-        tokens = digests % VOCAB
-        if self.skew or batch.is_rough:
-            tokens = np.where(digests % 5 == 0, (tokens + 1) % VOCAB, tokens)
-        self.drawn = np.where(batch.targets < 0, tokens, batch.targets).tolist()
-        no_top = np.zeros((len(digests), 0))
-        result = Result(np.array(self.drawn), logprobs=digests.astype(float), top_tokens=no_top, top_logprobs=no_top)
-        return lambda: result
-
-
-def engine_with(overlaps=False, speculate=False, draft=False, **sizes):
-    sizes = {"max_context": 200, "block_size": 16, "num_blocks": 100, "max_rows": 64, "max_samples": 16} | sizes
-    small = Capacity(max_context=30, block_size=4, num_blocks=12, max_rows=16, max_samples=16)
-    draft = AuditingBackend(small, skew=True) if draft else None
-    engine = Engine(AuditingBackend(Capacity(**sizes), overlaps), VOCAB, speculate, draft)
-    engine.cost.smooth_rows = 1000
-    engine.cost.observe = lambda rows, seconds: None
-    return engine
+SEEDS = {"full": 150, "sliding": 90, "recurrent": 90, "sliding and recurrent": 30}
 
 
 def random_request(generator, index, earlier):
@@ -97,13 +27,22 @@ def random_request(generator, index, earlier):
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("seed", range(150))
-def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
+@pytest.mark.parametrize(("layers", "seed"), [(layers, seed) for layers in SEEDS for seed in range(SEEDS[layers])])
+def test_random_traffic_is_answered_rightly_and_leaks_nothing(monkeypatch, seed, layers, overlaps):
     generator = random.Random(seed)
     size = generator.choice([1, 4, 16])
     rows = generator.choice([1, 5, 64])
     blocks = ceil_div(40, size) * generator.choice([1, 2, 8])
     samples = min(rows, generator.choice([2, 16]))
+    kinds = {}
+    if "sliding" in layers:
+        monkeypatch.setattr(windows, "KEPT_AT_START", generator.choice([0, 8]))
+        monkeypatch.setattr(windows, "KEPT_AT_END", generator.choice([0, 8]))
+        window = generator.choice([1, 3, 20])
+        least = ceil_div(window, size) + ceil_div(2 * rows, size) + 3
+        kinds |= {"window": window, "num_window_blocks": min(blocks, least * generator.choice([1, 4]))}
+    if "recurrent" in layers:
+        kinds |= {"num_states": generator.choice([1, 3, 8, 100]), "snapshot_interval": generator.choice([3, 16])}
     engine = engine_with(
         overlaps,
         speculate=True,
@@ -114,6 +53,7 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
         num_blocks=blocks,
         max_rows=rows,
         max_samples=samples,
+        **kinds,
     )
     cost = always_drafting(engine).cost
     pool = engine.scheduler.pool
@@ -140,8 +80,7 @@ def test_random_traffic_is_answered_rightly_and_leaks_nothing(seed, overlaps):
         if len(requests) == 40 and not engine.busy:
             break
     assert not engine.busy
-    assert pool.num_held == 0
-    assert not (engine.speculator.drafter and engine.speculator.drafter.pool.num_held)
+    assert_nothing_is_held(engine)
     for request in requests:
         found = updates.get(request.id, [])
         expected = continuation(request) or [None]

@@ -16,7 +16,16 @@ from redpoll.model.architectures import WRAPPERS, model_type_of
 from redpoll.model.architectures.build import family_of
 from redpoll.model.errors import StartupError
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import BACKENDS, BACKENDS_SLOW_CUDA, TUNED_SLOW_CUDA, load, prompt_logprobs, run, tokens_of
+from support.engines import (
+    BACKENDS,
+    BACKENDS_SLOW_CUDA,
+    TUNED_SLOW_CUDA,
+    load,
+    prompt_logprobs,
+    run,
+    spoil_cache,
+    tokens_of,
+)
 from support.models import LONGROPE, TINY, edited, oracle, oracle_logprobs, random_tokens, tiny
 
 
@@ -24,7 +33,7 @@ from support.models import LONGROPE, TINY, edited, oracle, oracle_logprobs, rand
 @pytest.mark.parametrize("name", TINY)
 def test_float32_matches_transformers(name, backend):
     engine, prompt = load(tiny(name), backend, dtype="float32", step_tokens=50, cache_tokens=256), random_tokens(77)
-    engine.backend.cache.fill_(torch.nan)
+    spoil_cache(engine.backend)
     [updates] = run(engine, [Request(0, prompt, 4, Sampling(top_logprobs=0), score_prompt=True)])
     scores = updates[0].prompt.scores + [update.score for update in updates]
     expected = oracle_logprobs(oracle(tiny(name)), prompt + tokens_of(updates))
@@ -52,7 +61,7 @@ def test_int8_matches_the_reference_with_rounded_weights(name, backend):
 @pytest.mark.parametrize("name", TINY)
 def test_integers_stay_close_whatever_the_cache_held(name):
     engine, prompt = load(tiny(name), step_tokens=50, cache_tokens=256), random_tokens(77)
-    engine.backend.cache.fill_(-1)  # a NaN, where it is read as a scale
+    spoil_cache(engine.backend)
     [updates] = run(engine, [Request(0, prompt, 30, Sampling(top_logprobs=0), score_prompt=True)])
     scores = updates[0].prompt.scores + [update.score for update in updates]
     expected = oracle_logprobs(oracle(tiny(name)), prompt + tokens_of(updates))

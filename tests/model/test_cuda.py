@@ -16,7 +16,7 @@ from redpoll.model.options import BackendOptions
 from redpoll.model.program.ops import Experts
 from redpoll.server.engine.protocol import Request, Sampling
 from support import compile_for_card
-from support.engines import load, prompt_logprobs, run, tokens_of
+from support.engines import load, prompt_logprobs, run, spoil_cache, tokens_of
 from support.models import oracle, oracle_logprobs, random_tokens, tiny
 
 
@@ -28,7 +28,7 @@ def test_each_kernel_matches_the_reference(name, lengths):
     for index, length in enumerate(lengths):
         engine.add(Request(index, random_tokens(length, index), 1))
     batch, memory, lowering = engine.scheduler.schedule({}).batch(), engine.backend.memory, engine.backend.lowering
-    memory.cache.fill_(torch.nan)
+    spoil_cache(memory)
     bucket = 16 if len(batch.tokens) <= 16 else 128
 
     def compare():
@@ -98,7 +98,7 @@ def test_a_model_that_overflows_float16_never_gets_it(name, stored):
         memory = Memory(
             program, choose_capacity(program, options, dtype, 1 << 30), dtype, options, torch.device("meta")
         )
-        assert torch.float16 not in {dtype, memory.cache.dtype, *(each.dtype for each in memory.buffers.values())}
+        assert torch.float16 not in {dtype, memory.cache_dtype, *(each.dtype for each in memory.buffers.values())}
         assert (dtype == torch.bfloat16) == (stored == torch.bfloat16 and card.capability >= 80)
 
 

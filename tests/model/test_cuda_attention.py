@@ -40,7 +40,8 @@ class LongSequence:
 
         rows = table[self.probe.tokens].unflatten(1, (-1, spec.head_size))
         self.queries, self.keys, self.values = rows.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
-        cache = self.backend.cache.fill_(torch.nan).view(-1, 2, spec.num_kv_heads, BLOCK_SIZE, spec.head_size)
+        blocks = self.backend.cache.layer(self.backend.memory.cache_layout.layers[0])
+        cache = blocks.fill_(torch.nan).view(-1, 2, spec.num_kv_heads, BLOCK_SIZE, spec.head_size)
         positions = np.arange(LENGTH)
         stored = torch.stack([self.keys, self.values], dim=1).to(cache)
         cache[self.probe.blocks[positions // BLOCK_SIZE], :, :, positions % BLOCK_SIZE] = stored

@@ -37,7 +37,7 @@ def sabotage(monkeypatch):
     return sabotage
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert", "cross-encoder", "t5", "mixtral"])
+@pytest.mark.parametrize("name", ["gpt2", "bert", "cross-encoder", "t5", "mixtral", "qwen3.5", "gemma4"])
 def test_right_kernels_pass(name, capsys):
     backend, check = started(tiny(name), max_context=4, step_tokens=4)
     backend.start(check)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from redpoll.server.engine.protocol import Request, Sampling
-from support.engines import BACKENDS_SLOW_CUDA, always_drafting, load, run, tokens_of
+from support.engines import BACKENDS_SLOW_CUDA, always_drafting, load, run, spoil_cache, tokens_of
 from support.models import ENCODERS, VOCAB, oracle, random_tokens, tiny
 
 
@@ -21,7 +21,7 @@ def decoding(index, tokens, count):
 @pytest.mark.parametrize("name", ["bert", "cross-encoder"])
 def test_vectors_match_transformers(name, backend):
     engine, model = load(tiny(name), backend, dtype="float32", max_context=80), oracle(tiny(name), ENCODERS[name][2])
-    engine.backend.cache.fill_(torch.nan)
+    spoil_cache(engine.backend)
     inputs = [torch.tensor(random_tokens(length, length)) for length in (70, 1, 19)]
     segments = [(torch.arange(len(each)) > 8) * (name == "cross-encoder") * 1 for each in inputs]
     requests = [encoding(at, (inputs[at] + VOCAB * segments[at]).tolist()) for at in range(3)]
@@ -35,7 +35,7 @@ def test_vectors_match_transformers(name, backend):
 @pytest.mark.parametrize("name", ["t5", "t5-gated"])
 def test_t5_matches_transformers(name, backend):
     engine, model = load(tiny(name), backend, dtype="float32", max_context=128), oracle(tiny(name), ENCODERS[name][2])
-    engine.backend.cache.fill_(torch.nan)
+    spoil_cache(engine.backend)
     requests = [decoding(0, random_tokens(70), 4 if backend == "cuda" else 50), decoding(1, random_tokens(5), 3)]
     for request, updates in zip(requests, run(engine, requests), strict=True):
         labels = torch.tensor([tokens_of(updates)])

@@ -17,6 +17,7 @@ from redpoll.model.program.ops import Activation, AttentionSpec, Norm
 from redpoll.model.program.optimize import optimize
 from redpoll.model.program.rope import Rope
 from redpoll.model.program.weight import Weight
+from support.engines import spoil_cache
 
 WIDTH = 72
 LENGTHS = [1, 37, 6]  # of the sequences in a step
@@ -59,7 +60,7 @@ def run(program, backend, dtype, sample_rows):
     """One step, in which row n holds token n."""
     options = BackendOptions(backend, dtype, max_context=64, cache_tokens=256, step_tokens=64, gpu_memory_fraction=0.2)
     backend = create_backend(program, options)
-    backend.cache.fill_(torch.nan if backend.cache.is_floating_point() else -1)
+    spoil_cache(backend)
     blocks_each = 64 // backend.capacity.block_size
     batch = Batch(
         tokens=np.arange(sum(LENGTHS), dtype=np.int32),

@@ -53,6 +53,10 @@ QWEN3_30B = QWEN3 | {
 }
 GPT_OSS = SMOL | {"model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "stored_as": "MXFP4"}
 GPT_OSS |= {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32}
+QWEN35 = QWEN3 | {"model_type": "qwen3_5_text", "head_dim": 256, "num_key_value_heads": 4, "full_attention_interval": 2}
+LFM2_MOE = QWEN3 | {"model_type": "lfm2_moe", "head_dim": 64, "full_attn_idxs": [1], "num_dense_layers": 1}
+GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2, "num_key_value_heads": 1}
+GEMMA4 |= {"layer_types": 2 * ["sliding_attention", "full_attention"]}
 T5 = {
     "model_type": "t5",
     "d_model": 512,
@@ -89,6 +93,9 @@ CASES = {name: (config, {}, EVERY_BUCKET) for name, config in shapes().items()} 
     "gpt_oss": (GPT_OSS, {}, END_BUCKETS),
     "gpt_neox": (SMOL | {"model_type": "gpt_neox"}, {}, [1]),
     "qwen2_moe": (SMOL | {"model_type": "qwen2_moe"}, {}, [1]),
+    "qwen3_5": (QWEN35, {}, END_BUCKETS),
+    "lfm2_moe": (LFM2_MOE, {}, [1]),
+    "gemma4": (GEMMA4, {}, END_BUCKETS),  # heads of 512
 }
 SIZES = re.compile(r"WIDTH|DEPTH|VOCAB|KV_HEADS|MAX_ROWS|.*_STRIDE|num_rows|window")
 MASKED_SIZES = [("WIDTH", "COLUMNS"), ("DEPTH", "STEP")]
@@ -117,7 +124,8 @@ class StandIn(RandomCheckpoint):
 
 
 def memory_for(card, config, options):
-    checkpoint = StandIn(config | {"num_hidden_layers": 2, "n_layer": 2}, torch.device("cpu"))
+    num_layers = len(config.get("layer_types") or range(2))
+    checkpoint = StandIn(config | {"num_hidden_layers": num_layers, "n_layer": num_layers}, torch.device("cpu"))
     program = build_program(checkpoint, quantize=options.quantize)
     dtype = choose_dtype(program, options, card)
     capacity = choose_capacity(program, options, dtype, 80 << 30)

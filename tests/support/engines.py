@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from redpoll.model.architectures.build import build_program
 from redpoll.model.backends import create_backend
@@ -26,6 +27,12 @@ def load(model, backend="cpu", speculate=True, draft=None, **options):
     return Engine(create_backend(program, chosen), program.vocab_size, speculate, draft)
 
 
+def spoil_cache(backend):
+    """Fill it with NaN, so that a read of what no step wrote shows. In integers, -1 is one where a scale is read."""
+    for part in (backend.cache.blocks, backend.cache.window_blocks, backend.cache.states):
+        part.fill_(torch.nan if part.is_floating_point() else -1)
+
+
 def always_drafting(engine, with_model=True):
     """Make rows look nearly free, so that whether there are drafts does not depend on the clock."""
     cost, model = engine.cost, engine.speculator.drafter if with_model else None
@@ -44,8 +51,16 @@ def run(engine, requests):
     while engine.busy:
         for update in engine.step():
             updates.setdefault(update.id, []).append(update)
-    assert engine.scheduler.pool.num_held == 0
+    assert_nothing_is_held(engine)
     return [updates[request.id] for request in requests]
+
+
+def assert_nothing_is_held(engine):
+    drafter = engine.speculator and engine.speculator.drafter
+    for pool in [engine.scheduler.pool, *([drafter.pool] if drafter else [])]:
+        assert pool.num_held == 0
+        assert not pool.windows or pool.windows.num_held == 0
+        assert not pool.states or pool.states.num_held == pool.states.num_guesses == 0
 
 
 def tokens_of(updates):

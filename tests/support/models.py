@@ -57,6 +57,18 @@ QWEN_VL = LLAMA | {"vocab_size": VOCAB, "head_dim": 24}
 QWEN_VL |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [6, 3, 3]}}
 MINISTRAL3_ROPE = YARN | {"factor": 16.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4}
 MINISTRAL3 = LLAMA | {"head_dim": 20, "rope_parameters": MINISTRAL3_ROPE | {"mscale": 1.0, "mscale_all_dim": 0.5}}
+HYBRID = LLAMA | {"vocab_size": VOCAB, "num_hidden_layers": 3, "head_dim": 24, "linear_conv_kernel_dim": 3}
+HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 19, "linear_value_head_dim": 20}
+HYBRID_ROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+QWEN35 = HYBRID | {"rope_parameters": HYBRID_ROPE | {"mrope_section": [2, 2, 2], "mrope_interleaved": True}}
+SHARED_EXPERT = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 52}
+GEMMA4 = LLAMA | {"vocab_size": VOCAB, "head_dim": 20, "global_head_dim": 40, "sliding_window": 21}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LFM2 = LLAMA | {"vocab_size": VOCAB, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 NEOX = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"} | {"num_attention_heads": 3}
 GPT = {"n_embd": 72, "n_head": 4, "n_layer": 2, "n_positions": 256}
 TINY = {
@@ -129,6 +141,31 @@ TINY = {
         {"text_config": QWEN_VL | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}}
         | {"vision_config": QWEN_VISION},
     ),
+    "qwen3.5": ("qwen3_5_text", QWEN35 | {"attention_bias": True}),
+    "qwen3.5-moe-vision": (
+        "qwen3_5_moe",
+        {"text_config": QWEN35 | SHARED_EXPERT | {"linear_conv_kernel_dim": 4}, "vision_config": QWEN_VISION},
+    ),
+    "qwen3-next": ("qwen3_next", HYBRID | SHARED_EXPERT | {"rope_parameters": HYBRID_ROPE, "mlp_only_layers": [1]}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": 2 * MIXED_LAYERS["layer_types"], "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB}
+        | {"final_logit_softcapping": 3.0},
+    ),
+    "gemma4-moe-vision": (
+        "gemma4",
+        {"text_config": GEMMA4 | MIXED_LAYERS | GEMMA4_MOE | KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0}},
+    ),
+    "gemma4-unified": ("gemma4_unified", {"text_config": GEMMA4 | KEYS_AS_VALUES | {"attention_bias": True}}),
+    "lfm2": ("lfm2", LFM2 | {"conv_bias": True, "block_multiple_of": 10, "block_ffn_dim_multiplier": 1.3}),
+    "lfm2-moe": (
+        "lfm2_moe",
+        LFM2
+        | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+        | {"routed_scaling_factor": 1.5, "conv_L_cache": 4},
+    ),
     "cohere": ("cohere", LLAMA),
     "cohere-qk-norm": (
         "cohere",
@@ -137,6 +174,7 @@ TINY = {
         | {"tie_word_embeddings": False, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
     ),
 }
+ZERO_CENTERED = ("gemma2", "gemma3", "qwen3_5", "qwen3_next")  # their norms add 1 to each scale
 BERT = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 4}
 T5 = {"d_model": 72, "d_ff": 100, "d_kv": 20, "num_heads": 3, "num_layers": 2, "decoder_start_token_id": 0}
 ENCODERS = {
@@ -163,14 +201,21 @@ def tiny(name, dtype=torch.float32):
     tokens = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
     if model_type in ("phi3", "smollm3"):  # their own lies outside this vocabulary
         tokens["pad_token_id"] = None
-    config = transformers.AutoConfig.for_model(model_type, **tokens, **copy.deepcopy(settings))
+    config = transformers.AutoConfig.for_model(model_type, **tokens | copy.deepcopy(settings))
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_config(config)
     for key, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped tensor
         is_scale = (parameter.ndim == 1 or "_norm" in key) and key.endswith("weight")
-        parameter.data.normal_(1.0 if is_scale and "gemma" not in model_type else 0.0, 0.15)  # Gemma adds the 1
+        adds_one = model_type.startswith(ZERO_CENTERED) and "linear_attn" not in key
+        is_scale = is_scale or key.endswith("scale")
+        parameter.data.normal_(1.0 if is_scale and not adds_one else 0.0, 0.15)
+        if key.endswith("A_log"):  # so that some heads remember for dozens of tokens
+            parameter.data -= torch.linspace(0, 4, len(parameter))
         if key.endswith(("sinks", "gate_up_proj_bias")):  # so that a sink counts, and some activations are clamped
             parameter.data *= 20
+    for key, buffer in model.named_buffers():
+        if key.endswith(("layer_scalar", "expert_bias")):
+            buffer += 0.15 * torch.randn_like(buffer)
     folder = Path(scratch().name) / f"{name}-{dtype}"
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     return folder

@@ -62,6 +62,13 @@ class Architecture(ABC):
         weight = Weight.stack(*(self.matrix(name, width, x.width) for name, width in widths.items()))
         return x.linear(weight, self._bias(widths) if bias else None).split(*widths.values())
 
+    def convolution(
+        self, x: Rows, name: str, num_taps: int, bias: bool = False, activation: Activation = Activation.NONE
+    ) -> Rows:
+        """torch's Conv1d, causal and with a group for each channel."""
+        taps = self.checkpoint.tensor(f"{name}.weight", x.width, 1, num_taps)[:, 0].T
+        return x.convolve(taps, self._bias({name: x.width}) if bias else None, activation)
+
     def rms_norm(self, name: str, *shape: int, epsilon: float) -> Norm:
         return Norm(self.checkpoint.tensor(f"{name}.weight", *shape), None, epsilon)
 

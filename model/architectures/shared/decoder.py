@@ -1,6 +1,7 @@
 """The decoder that most families are a variation of: Llama's. A family overrides the methods where it differs."""
 
 import json
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -15,7 +16,7 @@ from .. import WRAPPERS
 from .architecture import Architecture, Config, activation_named
 from .rope_config import ScaledRope, read_rope, shared_rope_parameters
 
-MATRIX_NAMES = ("gate_proj", "up_proj", "down_proj")  # of an expert
+MATRIX_NAMES = ("gate_proj", "up_proj", "down_proj")  # of a feed-forward layer or an expert
 
 
 class Layer(NamedTuple):
@@ -37,6 +38,7 @@ class Decoder(Architecture):
     layers_name = "model.layers"
     final_norm_name = "model.norm"
     has_head_norms = False  # self_attn.q_norm and k_norm, which all heads share
+    has_zero_centered_norms = False  # whether the checkpoint holds each scale less one
     has_partial_rope = False  # else transformers' plain RoPE ignores partial_rotary_factor
     has_interleaved_rope = False  # whether RoPE pairs neighbouring channels
     overflows_float16 = False  # in its activations
@@ -44,10 +46,11 @@ class Decoder(Architecture):
     def __init__(self, checkpoint: Checkpoint, max_context: int | None = None) -> None:
         self.wrapper = WRAPPERS.get(checkpoint.config["model_type"])
         super().__init__(checkpoint, max_context)
-        if self.wrapper:
-            self.embedding_name = "model.language_model.embed_tokens"
-            self.layers_name = "model.language_model.layers"
-            self.final_norm_name = "model.language_model.norm"
+        # A language model that was taken out of its wrapper may be saved under the names that it had there.
+        if self.wrapper or checkpoint.has(f"{in_wrapper(self.embedding_name)}.weight"):
+            self.embedding_name = in_wrapper(self.embedding_name)
+            self.layers_name = in_wrapper(self.layers_name)
+            self.final_norm_name = in_wrapper(self.final_norm_name)
         self.width: int = self.config["hidden_size"]
         self.ropes: dict[str, ScaledRope] = {}  # by their parameters, so that layers share a table
 
@@ -107,12 +110,16 @@ class Decoder(Architecture):
         return x.normalize(self.read_norm(name, x.width))
 
     def read_norm(self, name: str, *shape: int) -> Norm:
-        return self.rms_norm(name, *shape, epsilon=self.config["rms_norm_eps"])
+        norm = self.rms_norm(name, *shape, epsilon=self.config["rms_norm_eps"])
+        return replace(norm, scale=norm.scale + 1) if self.has_zero_centered_norms else norm
 
-    def gated_mlp(self, x: Rows, name: str, inner_width: int) -> Rows:
+    def gated_mlp(
+        self, x: Rows, name: str, inner_width: int, matrix_names: tuple[str, str, str] = MATRIX_NAMES
+    ) -> Rows:
         bias = self.option("mlp_bias")
-        gate, up = self.dense_parts(x, {f"{name}.gate_proj": inner_width, f"{name}.up_proj": inner_width}, bias)
-        return self.dense(gate.activate(self.activation()) * up, f"{name}.down_proj", x.width, bias)
+        gate_name, up_name, down_name = (f"{name}.{each}" for each in matrix_names)
+        gate, up = self.dense_parts(x, {gate_name: inner_width, up_name: inner_width}, bias)
+        return self.dense(gate.activate(self.activation()) * up, down_name, x.width, bias)
 
     def mixture_of_experts(
         self,
@@ -124,11 +131,7 @@ class Decoder(Architecture):
         renormalized: bool,
         matrix_names: tuple[str, str, str] = MATRIX_NAMES,
     ) -> Rows:
-        if self.checkpoint.has(f"{name}.experts.gate_up_proj"):
-            ups = self.checkpoint.stack(f"{name}.experts.gate_up_proj", num_experts, 2 * inner_width, x.width)
-            downs = self.checkpoint.stack(f"{name}.experts.down_proj", num_experts, x.width, inner_width)
-        else:
-            ups, downs = self.expert_matrices(f"{name}.experts", num_experts, inner_width, matrix_names)
+        ups, downs = self.expert_matrices(f"{name}.experts", num_experts, inner_width, matrix_names)
         scores = self.dense(x, f"{name}.gate", num_experts)
         top_k = self.config["num_experts_per_tok"]
         return x.experts(scores, ups, downs, top_k=top_k, renormalized=renormalized, activation=self.activation())
@@ -137,6 +140,9 @@ class Decoder(Architecture):
         self, name: str, count: int, inner_width: int, matrix_names: tuple[str, str, str] = MATRIX_NAMES
     ) -> tuple[list[Weight], list[Weight]]:
         """Each expert's gate stacked on its up, and its down."""
+        if self.checkpoint.has(f"{name}.gate_up_proj"):
+            ups = self.checkpoint.stack(f"{name}.gate_up_proj", count, 2 * inner_width, self.width)
+            return ups, self.checkpoint.stack(f"{name}.down_proj", count, self.width, inner_width)
         ups = []
         downs = []
         for expert in range(count):
@@ -161,19 +167,21 @@ class Decoder(Architecture):
     def has_qkv_bias(self) -> bool:
         return bool(self.option("attention_bias"))
 
-    def head_size(self) -> int:
+    def head_size(self, layer: Layer) -> int:
         return self.config.get("head_dim") or self.width // self.config["num_attention_heads"]
 
+    def num_kv_heads(self, layer: Layer) -> int:
+        return self.config.get("num_key_value_heads") or self.config["num_attention_heads"]
+
     def attention_spec(self, layer: Layer) -> AttentionSpec:
-        num_heads = self.config["num_attention_heads"]
-        head_size = self.head_size()
+        head_size = self.head_size(layer)
         query_norm = key_norm = None
         if self.has_head_norms:
             query_norm = self.read_norm(f"{layer.name}.self_attn.q_norm", head_size)
             key_norm = self.read_norm(f"{layer.name}.self_attn.k_norm", head_size)
         return AttentionSpec(
-            num_heads=num_heads,
-            num_kv_heads=self.config.get("num_key_value_heads") or num_heads,
+            num_heads=self.config["num_attention_heads"],
+            num_kv_heads=self.num_kv_heads(layer),
             head_size=head_size,
             scale=head_size**-0.5,
             window=self.window() if self.is_sliding(layer) else None,
@@ -202,11 +210,11 @@ class Decoder(Architecture):
 
     def rope(self, layer: Layer) -> Rope | None:
         parameters = self.rope_parameters(layer)
-        key = json.dumps(parameters)
+        key = json.dumps([parameters, self.head_size(layer)])
         if key not in self.ropes:
             self.ropes[key] = read_rope(
                 parameters,
-                head_size=self.head_size(),
+                head_size=self.head_size(layer),
                 max_positions=self.config["max_position_embeddings"],
                 max_context=self.max_context,
                 may_be_partial=self.has_partial_rope,
@@ -217,6 +225,10 @@ class Decoder(Architecture):
     def rope_parameters(self, layer: Layer) -> Config:
         """In the form of transformers' `rope_parameters`."""
         return shared_rope_parameters(self.config)
+
+
+def in_wrapper(name: str) -> str:
+    return f"model.language_model.{name.removeprefix('model.')}"
 
 
 def soft_cap(x: Rows, cap: float | None) -> Rows:

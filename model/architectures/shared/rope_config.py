@@ -74,6 +74,10 @@ def read_rope(
             frequencies = 1.0 / periods
         case "linear":
             frequencies = 1.0 / periods / parameters["factor"]
+        case "proportional":  # the pairs are spread over the whole head, and only the fastest of them turn
+            periods = parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+            frequencies = 1.0 / periods / parameters.get("factor", 1.0)
+            frequencies[width // 2 :] = 0
         case "llama3":
             frequencies = llama3_frequencies(1.0 / periods, parameters, trained)
         case "yarn":

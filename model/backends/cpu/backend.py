@@ -12,10 +12,13 @@ from ...batch import MAX_TOP_LOGPROBS, Batch, Result
 from ...errors import StartupError
 from ...options import BackendOptions
 from ...program.int8 import GROUP
+from ...program.ops import Convolve, Recurrent
 from ...program.program import Program
-from ..resources import available_cores, free_memory, plan_capacity
-from .cache import block_layout
-from .kernels import attention, sampling
+from ..cache import Cache
+from ..capacity import plan_capacity, wanted_context
+from ..resources import available_cores, free_memory
+from .cache import cache_layout, start_of
+from .kernels import attention, convolution, delta_rule, sampling
 from .kernels.codes import FACTOR_FLOATS, MOST_BLOCK_ROWS
 from .kernels.records import Step
 from .kernels.sampling import Edit
@@ -43,13 +46,12 @@ class CpuBackend:
         self.has_decoder = bool(program.decoder)
         in_integers = options.dtype != "float32"
         weight_dtype = choose_weight_dtype(options)
-        layouts, block_stride = block_layout(program, in_integers)
+        layout = cache_layout(program, wanted_context(program, options), in_integers)
         capacity = plan_capacity(
             program,
             options,
+            layout,
             item_size=2 if in_integers else 4,
-            block_bytes=4 * block_stride,
-            block_size=LANES,
             max_rows=288,
             max_samples=128,
             free_bytes=free_memory(torch.device("cpu"), options),
@@ -64,9 +66,9 @@ class CpuBackend:
         self.low_bytes = weights.start + weights.planes.shape[1] if self.has_low_bytes else NULL
 
         cache_dtype = torch.int32 if in_integers else torch.float32
-        self.cache = allocate(capacity.num_blocks * block_stride, cache_dtype).view(capacity.num_blocks, -1)
-        history = allocate(capacity.num_blocks * LANES, torch.int32).view(capacity.num_blocks, -1)
-        self.paged_arrays = [self.cache.numpy(), history.numpy()]
+        self.cache = Cache.allocate(layout, capacity, cache_dtype, allocate)
+        self.arrays = Cache(*(tensor.numpy() for tensor in self.cache))  # torch would copy on threads of its own
+        self.regions = [self.arrays.blocks, self.arrays.window_blocks, self.arrays.states]
         self.edits = np.zeros(capacity.max_samples, Edit.dtype)
         self.edits_address = self.edits.ctypes.data
         self.result = Result(
@@ -75,8 +77,9 @@ class CpuBackend:
             top_tokens=np.zeros((capacity.max_samples, MAX_TOP_LOGPROBS), np.int32),
             top_logprobs=np.zeros((capacity.max_samples, MAX_TOP_LOGPROBS), np.float32),
         )
-        self.lowering = Lowering(program, capacity, weights, layouts, history, self.result)
-        self.step = np.zeros(1, Step.dtype)
+        self.lowering = Lowering(program, capacity, weights, layout, self.cache, self.result)
+        self.attends_on_samples = program.attends_on_samples
+        self.steps = np.zeros(2, Step.dtype)  # of all rows, and of the sampled ones
         self.team = self._start_team(program, weights, options.threads or available_cores())
         self.team.work(0)  # an empty step, to compile the kernels or load them
         work.write_checksums()
@@ -94,15 +97,16 @@ class CpuBackend:
             private_input_at=private_input_at,
         )
         self.workspace = as_array([workspace])
-        addresses = self.workspace.ctypes.data, self.step.ctypes.data
-        run = partial(work.compiled, *addresses, weights.start, Pointer.to(self.cache))
-        return Team(num_threads, run, first_unmapped=self.cache.data_ptr())
+        addresses = self.workspace.ctypes.data, self.steps.ctypes.data
+        run = partial(work.compiled, *addresses, weights.start, start_of(self.cache))
+        return Team(num_threads, run, [region.ctypes.data for region in self.regions])
 
     def launch(self, batch: Batch) -> Callable[[], Result]:
-        for source, target in batch.copies:
-            for array in self.paged_arrays:
-                array[target] = array[source]
-        self._write_step(batch)
+        self.arrays.make_copies(batch)
+        self.steps[0] = self._step_of(batch).as_tuple()
+        if self.attends_on_samples:
+            samples = batch.of_samples()
+            self.steps[1] = self._step_of(samples).as_tuple()
         self._write_edits(batch)
         self._map_next_blocks(batch)
         self.team.run()
@@ -112,10 +116,11 @@ class CpuBackend:
             return partial(Result.of_vectors, self.lowering.output[:count].numpy())
         return partial(self.result.first, count)
 
-    def _write_step(self, batch: Batch) -> None:
+    def _step_of(self, batch: Batch) -> Step:
         decoder_start = self.lowering.num_encoder_entries
         reads_low_bytes = self.has_low_bytes and not batch.is_rough
-        self.step[0] = Step(
+        block_tables = Pointer.to(batch.block_tables)
+        return Step(
             first_op=0 if batch.encodes else decoder_start,
             end_op=decoder_start if batch.encodes else len(self.lowering.table),
             num_rows=len(batch.tokens),
@@ -125,16 +130,19 @@ class CpuBackend:
             tokens=Pointer.to(batch.tokens),
             positions=Pointer.to(batch.positions),
             table_starts=Pointer.to(batch.table_starts),
-            block_tables=Pointer.to(batch.block_tables),
+            block_tables=block_tables,
+            window_tables=Pointer.to(batch.window_tables) or block_tables,
             sequence_starts=Pointer.to(batch.sequence_starts),
             input_lengths=Pointer.to(batch.input_lengths),
+            state_sources=Pointer.to(batch.states.sources) if batch.states else NULL,
+            state_targets=Pointer.to(batch.states.targets) if batch.states else NULL,
             sample_rows=Pointer.to(batch.sample_rows),
             targets=Pointer.to(batch.targets),
             sampling=batch.sampling.ctypes.data,
             edits=self.edits_address,
             low_bytes=self.low_bytes if reads_low_bytes else self.stand_in_bytes,
             low_pace=int(reads_low_bytes),
-        ).as_tuple()
+        )
 
     def _write_edits(self, batch: Batch) -> None:
         self.edits[: len(batch.sample_rows)] = 0
@@ -146,9 +154,14 @@ class CpuBackend:
     def _map_next_blocks(self, batch: Batch) -> None:
         """New blocks are given out in order, and a step's worth of them is kept ready."""
         blocks_in_step = self.capacity.max_rows // LANES + 1
-        count = min(int(batch.block_tables.max()) + 1 + blocks_in_step, self.capacity.num_blocks)
-        block_bytes = self.paged_arrays[0].strides[0]
-        self.team.expect_writes(self.cache.data_ptr() + count * block_bytes)
+        counts = [
+            int(batch.block_tables.max()) + 1 + blocks_in_step,
+            int(batch.tables(slides=True).max()) + 1 + blocks_in_step if self.capacity.window else 0,
+            int(batch.states.targets.max()) + 1 if batch.states else 0,
+        ]
+        for index, (region, count) in enumerate(zip(self.regions, counts, strict=True)):
+            if count:
+                self.team.expect_writes(index, region.ctypes.data + region[:count].nbytes)
 
 
 def choose_weight_dtype(options: BackendOptions) -> torch.dtype:
@@ -165,4 +178,11 @@ def plan_scratch(program: Program, context: int) -> tuple[int, int]:
     for_products = private_input_at + FEW_ROWS * deepest
     for_attention = [attention.scratch_size(context, spec.head_size) for spec in program.cache_layers]
     for_sampler = sampling.SCRATCH_ROWS * stride_of(program.output.width)
-    return private_input_at, round_up(max(for_products, for_sampler, *for_attention), PAGE_FLOATS)
+    for_scans = map(scratch_of_scan, program.recurrences)
+    return private_input_at, round_up(max(for_products, for_sampler, *for_attention, *for_scans), PAGE_FLOATS)
+
+
+def scratch_of_scan(op: Recurrent) -> int:
+    if isinstance(op, Convolve):
+        return convolution.scratch_size(len(op.taps))
+    return delta_rule.scratch_size(op.spec.key_size, op.spec.value_size)

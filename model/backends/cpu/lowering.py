@@ -14,7 +14,8 @@ from ...program.int8 import GROUP
 from ...program.ops import (
     Activation,
     Attend,
-    AttentionSpec,
+    Convolve,
+    DeltaRule,
     Elementwise,
     Embed,
     Experts,
@@ -23,19 +24,24 @@ from ...program.ops import (
     Normalize,
     Op,
     Pool,
+    Recurrent,
     Select,
     Store,
     Value,
+    inputs,
 )
 from ...program.program import Program
 from ...program.weight import Weight
+from ..cache import Cache, CacheLayout
+from .cache import page_layouts
 from .kernels.attention import AttendOp, Tiling
 from .kernels.codes import MOST_BLOCK_ROWS
+from .kernels.convolution import ConvolveOp
+from .kernels.delta_rule import DeltaRuleOp
 from .kernels.experts import CombineOp, DispatchOp, Picks, RouteOp
 from .kernels.integers import ACTIVATION_NORM, GROUP_FLOATS, QuantizeOp
 from .kernels.linear import EmbedOp, LinearOp, PackedWeight
-from .kernels.pages import PageLayout
-from .kernels.records import Matrix, NormVectors
+from .kernels.records import Matrix, NormVectors, States
 from .kernels.rows import ElementwiseOp, NormalizeOp, PoolOp, SelectOp
 from .kernels.sampling import SampleOp
 from .kernels.store import RopeTable, StoreOp
@@ -78,18 +84,22 @@ class Lowering:
         program: Program,
         capacity: Capacity,
         weights: PackedWeights,
-        layouts: list[PageLayout],
-        history: torch.Tensor,
+        layout: CacheLayout,
+        memory: Cache,
         result: Result,
     ) -> None:
         self.capacity = capacity
         self.weights = weights
-        self.layouts = layouts
-        self.history = Pointer.to(history)
+        self.layouts = page_layouts(program, layout, memory, weights.in_integers)
+        self.history = Pointer.to(memory.history)
+        self.states: dict[Recurrent, States] = {
+            op: States(Pointer.to(memory.states) + span.start, layout.state_stride)
+            for op, span in layout.states.items()
+        }
         self.attention_factors = attention_factors(program) if weights.in_integers else {}
         self.owners = program.assign_buffers()
         self.buffers: dict[object, torch.Tensor] = {}
-        self.tilings: dict[int, Tiling] = {}  # by the size of group
+        self.tilings: dict[tuple[int, bool], Tiling] = {}  # by the size of group, and whether it is for samples
         self.padded = cache(padded)  # so that the layers which share a tensor share its copy
         self.query_growth = cache(lambda growth: Pointer.to(growth.factors(torch.arange(capacity.max_context))))
         self.rotations = cache(lambda rope: padded(rope.table(capacity.max_context)))
@@ -125,6 +135,10 @@ class Lowering:
                 self.table.add(self._store(op), selected)
             case Attend():
                 self.table.add(self._attend(op), selected)
+            case Convolve():
+                self.table.add(self._convolve(op), selected)
+            case DeltaRule():
+                self.table.add(self._delta_rule(op), selected)
             case Select():
                 self.table.add(SelectOp(self._matrix(op.x), y, width), selected)
             case Pool():
@@ -243,7 +257,16 @@ class Lowering:
         inner = self._temporary("experts' inner rows", inner_width, num_slots)
         outputs = self._temporary("experts' outputs", width, num_slots)
 
-        self.table.add(RouteOp(self._matrix(op.scores), len(op.ups), op.renormalized, picks, expert_starts), selected)
+        route = RouteOp(
+            scores=self._matrix(op.scores),
+            num_experts=len(op.ups),
+            renormalized=op.renormalized,
+            choice_biases=padded(op.choice_biases),
+            expert_scales=padded(op.expert_scales),
+            picks=picks,
+            expert_starts=expert_starts,
+        )
+        self.table.add(route, selected)
         self.table.add(DispatchOp(self._matrix(op.x), dispatched, width, picks), selected, copies=op.top_k)
         factors = self.weights.factors.get(op)
         operand = self._lower_operand(dispatched, op.ups[0], selected, factors=factors, top_k=op.top_k)
@@ -279,6 +302,7 @@ class Lowering:
             layout=self.layouts[op.layer],
             query_norm=self._norm(spec.query_norm and spec.query_norm.for_each_of(spec.num_heads)),
             key_norm=self._norm(spec.key_norm and spec.key_norm.for_each_of(spec.num_kv_heads)),
+            value_norm=self._norm(spec.value_norm and spec.value_norm.for_each_of(spec.num_kv_heads)),
             rope=rope,
             query_growth=self.query_growth(spec.query_growth) if spec.query_growth else NULL,
             key_factors=padded(1 / factors.keys) if factors else NULL,
@@ -296,7 +320,7 @@ class Lowering:
             queries=self._matrix(op.queries),
             y=self._matrix(op.out),
             num_kv_heads=spec.num_kv_heads,
-            tiling=self._tiling(spec),
+            tiling=self._tiling(spec.group_size, op.out.selected),
             layout=self.layouts[op.layer],
             over_input=op.over_input,
             window=spec.window or NO_WINDOW,
@@ -308,12 +332,41 @@ class Lowering:
             output_factors=padded(factors.values) if factors else NULL,
         )
 
-    def _tiling(self, spec: AttentionSpec) -> Tiling:
-        if spec.group_size not in self.tilings:
+    def _tiling(self, group_size: int, selected: bool) -> Tiling:
+        if (group_size, selected) not in self.tilings:
             count = np.zeros(1, np.int32)
-            starts = np.zeros(self.capacity.max_rows * spec.group_size + 1, np.int32)
-            self.tilings[spec.group_size] = Tiling(spec.group_size, Pointer.to(count), Pointer.to(starts))
-        return self.tilings[spec.group_size]
+            starts = np.zeros(self.capacity.max_rows * group_size + 1, np.int32)
+            self.tilings[group_size, selected] = Tiling(group_size, selected, Pointer.to(count), Pointer.to(starts))
+        return self.tilings[group_size, selected]
+
+    # Recurrent layers
+
+    def _convolve(self, op: Convolve) -> ConvolveOp:
+        return ConvolveOp(
+            x=self._matrix(op.x),
+            y=self._matrix(op.out),
+            width=op.out.width,
+            num_taps=len(op.taps),
+            taps=Matrix(padded(op.taps), stride=op.out.width),
+            bias=padded(op.bias),
+            activation=op.activation,
+            states=self.states[op],
+        )
+
+    def _delta_rule(self, op: DeltaRule) -> DeltaRuleOp:
+        spec = op.spec
+        return DeltaRuleOp(
+            **{name: self._matrix(value) for name, value in inputs(op).items()},
+            y=self._matrix(op.out),
+            num_heads=spec.num_value_heads,
+            key_size=spec.key_size,
+            value_size=spec.value_size,
+            key_heads=Pointer.to(spec.key_heads()),
+            decay_rates=padded(spec.decay_rates),
+            interval_biases=padded(spec.interval_biases),
+            norm=self._norm(spec.norm),
+            states=self.states[op],
+        )
 
     # Memory
 

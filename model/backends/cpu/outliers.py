@@ -53,7 +53,7 @@ def attention_factors(program: Program) -> dict[Op, HeadFactors | None]:
     latest: dict[tuple[int, bool], Store] = {}  # by layer, and whether it is an encoder's
     factors: dict[Op, HeadFactors | None] = {}
     for op in program.ops:
-        if isinstance(op, Store):
+        if isinstance(op, Store) and op.keys:
             latest[op.layer, op in encoder] = op
         elif isinstance(op, Attend):
             store = latest[op.layer, op.over_input or op in encoder]
@@ -107,12 +107,13 @@ def output_sizes(weight: Weight, inputs: Tensor) -> Tensor:
 
 
 def head_factors(sizes: ChannelSizes, store: Store, attend: Attend) -> HeadFactors | None:
+    assert store.keys and store.values
     spec = store.spec
     is_cross_attention = attend.queries is not store.out
     queries = sizes.of(attend.queries if is_cross_attention else store.queries).view(-1, spec.head_size)
     queries = after_norm(queries, spec.query_norm).unflatten(0, (spec.num_kv_heads, -1)).amax(1)
     keys = after_norm(sizes.of(store.keys).view(-1, spec.head_size), spec.key_norm)
-    values = sizes.of(store.values).view(-1, spec.head_size)
+    values = after_norm(sizes.of(store.values).view(-1, spec.head_size), spec.value_norm)
     if spec.rope:
         queries = after_rope(queries, spec.rope)
         keys = after_rope(keys, spec.rope)

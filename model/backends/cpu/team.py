@@ -16,10 +16,10 @@ class Team:
 
     latest_counters: ClassVar[np.ndarray] = np.zeros(CURSORS, np.int64)  # of the team that ran last
 
-    def __init__(self, num_threads: int, work: Callable[[Pointer, int, int], None], first_unmapped: int) -> None:
+    def __init__(self, num_threads: int, work: Callable[[Pointer, int, int], None], region_starts: list[int]) -> None:
         """`work` takes the shared counters, a thread's number and how many there are."""
         self.counters = np.zeros(CURSORS + num_threads * SPACING, np.int64)
-        self.counters[MAPPED] = first_unmapped
+        self.counters[MAPPED:TO_MAP] = region_starts
         counters = Pointer.to(self.counters)
         self.work = lambda thread: work(counters, thread, num_threads)  # a helper must not keep `self` alive
         self.wake_ups = [threading.Event() for _ in range(num_threads - 1)]
@@ -28,9 +28,9 @@ class Team:
             threading.Thread(target=help_until, args=(dropped, wake_up, self.work, thread), daemon=True).start()
         weakref.finalize(self, set_all, [dropped, *self.wake_ups])
 
-    def expect_writes(self, end: int) -> None:
-        """Have a helper map the memory from `first_unmapped` to this address."""
-        self.counters[TO_MAP] = max(self.counters[TO_MAP], end)
+    def expect_writes(self, region: int, end: int) -> None:
+        """Have a helper map a region's memory from its start to this address."""
+        self.counters[TO_MAP + region] = max(self.counters[TO_MAP + region], end)
 
     def run(self) -> None:
         if Team.latest_counters is not self.counters:  # another model's helpers must not spin on our cores

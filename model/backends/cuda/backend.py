@@ -14,12 +14,13 @@ from ...errors import StartupError
 from ...options import BackendOptions
 from ...program.ops import Experts
 from ...program.program import Program
-from ..resources import free_memory, plan_capacity
+from ..capacity import plan_capacity
+from ..resources import free_memory
 from .graphs import Graph, PinnedStep, bucket_sizes, capture
 from .launch import AMPERE, Card
 from .lowering.attention import floats_of_partials
 from .lowering.step import Lowering
-from .memory import BLOCK_SIZE, Memory
+from .memory import Memory, cache_layout
 from .selfcheck import SelfCheck
 from .tiles import Tiling
 
@@ -82,9 +83,7 @@ class CudaBackend:
         return self.memory.rows_of(self.memory.program.output)[:count].to("cpu", copy=True)
 
     def launch(self, batch: Batch, bucket: int | None = None) -> Callable[[], Result]:
-        for source, target in batch.copies:
-            self.memory.cache[target] = self.memory.cache[source]
-            self.memory.history[target] = self.memory.history[source]
+        self.cache.make_copies(batch)
         bucket = bucket or self.buckets[bisect_left(self.buckets, len(batch.tokens))]
         planner = self.lowering.attention.planner
         return next(self.pinned_steps).run(batch, bucket, planner, self.graphs[bucket, batch.encodes])
@@ -108,8 +107,8 @@ def choose_capacity(program: Program, options: BackendOptions, dtype: torch.dtyp
     return plan_capacity(
         program,
         options,
+        cache_layout(program, options, dtype),
         item_size=dtype.itemsize,
-        block_size=BLOCK_SIZE,
         max_rows=max_rows,
         max_samples=MAX_SAMPLES,
         free_bytes=max(free_bytes - bytes_of_buffers(program, max_rows, options) - RESERVED_BYTES, 0),

@@ -11,6 +11,8 @@ from ...options import BackendOptions
 from ...program.ops import Attend, Experts, Linear, Op, Select, Value, inputs
 from ...program.program import Program
 from ...program.weight import Weight
+from ..cache import Cache, CacheLayout
+from ..capacity import wanted_context
 from ..progress import with_progress
 from .coding import choose_coding, stacks_of
 from .kernels import functions
@@ -22,6 +24,10 @@ BLOCK_SIZE = functions.BLOCK_SIZE.value
 
 def stride_of(width: int) -> int:
     return round_up(width, 16)
+
+
+def cache_layout(program: Program, options: BackendOptions, dtype: torch.dtype) -> CacheLayout:
+    return CacheLayout.of(program, wanted_context(program, options), BLOCK_SIZE, dtype.itemsize)
 
 
 class Memory:
@@ -39,16 +45,18 @@ class Memory:
         self.on_card = cache(lambda tensor: None if tensor is None else tensor.to(device))
         self.rotations = cache(lambda rope: rope.table(capacity.max_context).to(device))
         self.query_growth = cache(lambda growth: growth.factors(torch.arange(capacity.max_context)).to(device))
+        self.key_heads = cache(lambda spec: spec.key_heads().to(device))
         self.workspaces: dict[object, torch.Tensor] = {}
 
         # float16 has three bits more than bfloat16, and is used wherever its range is enough.
-        cache_dtype = dtype if dtype == torch.float32 or program.overflows_float16 else torch.float16
-        self.cache = self._empty(capacity.num_blocks, BLOCK_SIZE * program.cache_width, dtype=cache_dtype)
-        self.cache_layers = self.cache.split([2 * BLOCK_SIZE * spec.kv_width for spec in program.cache_layers], dim=1)
-        self.history = self._empty(capacity.num_blocks, BLOCK_SIZE, dtype=torch.int32)  # each slot's token
+        self.cache_dtype = dtype if dtype == torch.float32 or program.overflows_float16 else torch.float16
+        self.cache_layout = cache_layout(program, options, dtype)
+        self.cache = Cache.allocate(
+            self.cache_layout, capacity, self.cache_dtype, lambda count, dtype: self._empty(count, dtype=dtype)
+        )
         self.buffers = self._allocate_buffers()
 
-        self.layout = Layout(capacity, program.vocab_size)
+        self.layout = Layout(capacity, program.vocab_size, program.attends_on_samples)
         self.words = self._empty(self.layout.size, dtype=torch.int32).zero_()
         self.inputs = {name: self.words[part] for name, part in self.layout.parts.items()}
         if program.decoder:
@@ -64,6 +72,7 @@ class Memory:
         """Leave a step that has only padding, and workspaces with no trace of an earlier one."""
         self.words.zero_()
         self.inputs["positions"].fill_(-1)
+        self.inputs["sample_positions"].fill_(-1)
         self.inputs["samples"].fill_(-1)
         for workspace in self.workspaces.values():
             workspace.zero_()
@@ -105,7 +114,7 @@ class Memory:
             if field == "x" and (isinstance(op, Experts) or (isinstance(op, Linear) and not op.norm)):
                 return self.dtype
             if isinstance(op, Attend):
-                return self.cache.dtype
+                return self.cache_dtype
             return dtypes[op.out] if isinstance(op, Select) else torch.float32
 
         for op in reversed(self.program.ops):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...arithmetic import ceil_div
-from ...batch import SAMPLING, Batch, Bias
+from ...batch import NO_STATE, SAMPLING, Batch, Bias, StateSlots
 
 NUM_TOP = 3
 COMMON_TOKENS = 1000  # in most vocabularies these are well trained, and few enough to repeat
@@ -22,6 +22,10 @@ WAYS: list[dict[str, float]] = [
 ]
 BIASED = 5
 MASKED = 6
+
+# Recurrent layers go on from the saved state, unless a step is told to use the running one.
+SAVED_SLOT = 0
+RUNNING_SLOT = 1
 
 
 class Span(NamedTuple):
@@ -68,4 +72,5 @@ class Probe:
             biases=dict.fromkeys(np.flatnonzero(ways == BIASED).tolist(), self.bias),
             masks=dict.fromkeys(np.flatnonzero(ways == MASKED).tolist(), self.mask),
             input_lengths=np.full_like(positions, input_length),
+            states=StateSlots(np.full(len(spans), SAVED_SLOT, np.int32), np.full_like(positions, NO_STATE)),
         )

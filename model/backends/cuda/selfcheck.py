@@ -6,6 +6,7 @@ It aims at what Triton's interpreter cannot show: races, the order of a tensor c
 from __future__ import annotations
 
 from collections import deque
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,7 @@ from ...program.program import Program
 from ..reference.backend import ReferenceBackend
 from ..reference.sampling import sample
 from .memory import BLOCK_SIZE
-from .probe import NUM_TOP, Probe, Span
+from .probe import NUM_TOP, RUNNING_SLOT, SAVED_SLOT, Probe, Span
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
@@ -41,7 +42,9 @@ class SelfCheck:
     ) -> None:
         """Run the reference now, while the card is still empty."""
         self.capacity = capacity
-        self.length = min(LENGTH, capacity.max_context)
+        self.length = min(LENGTH, capacity.max_context, capacity.num_window_blocks * BLOCK_SIZE or LENGTH)
+        # The one position, besides the first, that recurrent layers can go on from.
+        self.saved_position = self.length // 2 if program.recurrences else None
         self.input_length = self.length // 3 + 1 if program.encoder else 0  # if a decoder follows
         self.probe = Probe(self.length, program.vocab_size, BLOCK_SIZE)
         options = BackendOptions(quantize=quantize, max_context=self.length, cache_tokens=self.length)
@@ -110,9 +113,10 @@ class DecoderCheck(SelfCheck):
         logits = []
         num_other_draws = 0
         first_results = np.zeros((self.length, 2 + NUM_TOP), np.int32)  # by position
-        for start in range(self.input_length, self.length, self.capacity.max_samples):
-            end = min(start + self.capacity.max_samples, self.length)
+        for start, end in self._in_order():
             batch = self._step([Span(start, end)])
+            source = SAVED_SLOT if start == self.saved_position else RUNNING_SLOT
+            set_slots(batch, source, target=SAVED_SLOT if end == self.saved_position else RUNNING_SLOT)
             result = backend.launch(batch)()
             first_results[start:end] = bits_of(result)
             output = backend.read_output(end - start)
@@ -125,6 +129,19 @@ class DecoderCheck(SelfCheck):
         if num_other_draws > 1:  # one may be a near tie, which rounding decides
             return f"the sampler differs from the reference in {num_other_draws} of {len(logits)} draws"
         return self._compare_buckets(backend, first_results) or self._pass_a_token_on(backend, first_results)
+
+    def _in_order(self) -> list[Span]:
+        borders = {*range(self.input_length, self.length, self.capacity.max_samples), self.length}
+        if self.saved_position is not None:
+            borders.add(self.saved_position)
+        return [Span(*pair) for pair in pairwise(sorted(borders))]
+
+    def _from_a_state(self, span: Span) -> Span:
+        """As many rows, from a position that the model can go on from."""
+        if self.saved_position is None:
+            return span
+        start = self.saved_position if span.start >= self.saved_position else 0
+        return Span(start, start + span.end - span.start)
 
     def _step(self, spans: list[Span]) -> Batch:
         """It has as many samples as may be, spread over its rows."""
@@ -145,7 +162,7 @@ class DecoderCheck(SelfCheck):
                 copies = min(bucket // self.input_length, self.capacity.max_samples)
                 backend.launch(self.probe.inputs(self.input_length, copies), bucket)()
             for spans in (self._prompts(bucket), self._crowd(bucket)):
-                batch = self._step(spans)
+                batch = self._step(list(map(self._from_a_state, spans)))
                 expected = first_results[batch.positions[batch.sample_rows]]
                 if not np.array_equal(bits_of(backend.launch(batch, bucket)()), expected):
                     return f"a step of {bucket} rows changes the bits of a result"
@@ -166,17 +183,26 @@ class DecoderCheck(SelfCheck):
 
     def _pass_a_token_on(self, backend: CudaBackend, first_results: np.ndarray) -> str | None:
         """Launch a step that takes its token from the one before it, with no wait in between."""
-        last = self.length - 1
-        if last == self.input_length:
+        last = self.length - 1 if self.saved_position is None else self.saved_position + 1
+        if not self.input_length < last < self.length:
             return None
         before = self._step([Span(last - 1, last)])
         before.targets[0] = self.probe.tokens[last]
         after = self._step([Span(last, last + 1)])
         after.tokens[0] = -1
+        set_slots(before, SAVED_SLOT, target=RUNNING_SLOT)
+        set_slots(after, RUNNING_SLOT, target=RUNNING_SLOT)
         backend.launch(before)
-        if np.array_equal(bits_of(backend.launch(after)()), first_results[last:]):
+        if np.array_equal(bits_of(backend.launch(after)()), first_results[last : last + 1]):
             return None
         return "a step does not get its token from the one before it"
+
+
+def set_slots(batch: Batch, source: int, target: int) -> None:
+    """For a step of one span."""
+    assert batch.states
+    batch.states.sources[0] = source
+    batch.states.targets[-1] = target
 
 
 def output_of(reference: ReferenceBackend, batch: Batch) -> torch.Tensor:

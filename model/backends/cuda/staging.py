@@ -46,10 +46,13 @@ def word_of(record: np.dtype, *path: str) -> int:
 class Layout:
     """Fixed places, which graphs can rely on. The part whose size varies is last."""
 
-    def __init__(self, capacity: Capacity, vocab_size: int) -> None:
+    def __init__(self, capacity: Capacity, vocab_size: int, attends_on_samples: bool = False) -> None:
         table_size = ceil_div(capacity.max_context, capacity.block_size)
         mask_size = ceil_div(vocab_size, 32)
         tasks_size = (capacity.max_rows + NUM_PARTIALS) * words_in(TASK)
+        num_tables = 2 if capacity.window else 1
+        self.attends_on_samples = attends_on_samples
+        tasks_size *= 2 if attends_on_samples else 1
         sizes = {
             "tokens": capacity.max_rows,
             "positions": capacity.max_rows,
@@ -59,7 +62,16 @@ class Layout:
             "samples": capacity.max_samples * words_in(SAMPLE),
             "narrow_tasks": words_in(TASK_RANGE),
             "wide_tasks": words_in(TASK_RANGE),
-            "block_tables": capacity.max_samples * (table_size + 2 * MAX_BIASES + mask_size) + tasks_size,
+            # For attention on the sampled rows alone
+            "sample_positions": capacity.max_samples if attends_on_samples else 0,
+            "sample_narrow_tasks": words_in(TASK_RANGE),
+            "sample_wide_tasks": words_in(TASK_RANGE),
+            # For recurrent layers
+            "sequence_starts": capacity.max_samples + 1 if capacity.num_states else 0,
+            "state_sources": capacity.max_samples if capacity.num_states else 0,
+            "state_targets": capacity.max_rows if capacity.num_states else 0,
+            "window_tables_at": 1 if capacity.window else 0,  # in words from the start of the block tables
+            "block_tables": capacity.max_samples * (num_tables * table_size + 2 * MAX_BIASES + mask_size) + tasks_size,
         }
         self.parts: dict[str, slice] = {}
         self.size = 0
@@ -73,14 +85,14 @@ class Stage:
 
     def __init__(self, layout: Layout, words: np.ndarray, results: np.ndarray, vector_width: int = 0) -> None:
         """With a `vector_width`, the results are an encoder's vectors."""
-        parts = {name: words[part] for name, part in layout.parts.items()}
+        self.parts = parts = {name: words[part] for name, part in layout.parts.items()}
         self.tokens = parts["tokens"]
         self.positions = parts["positions"]
         self.table_starts = parts["table_starts"]
         self.input_lengths = parts["input_lengths"]
         self.sample_rows = parts["sample_rows"]
-        self.narrow_tasks = parts["narrow_tasks"].view(TASK_RANGE)
-        self.wide_tasks = parts["wide_tasks"].view(TASK_RANGE)
+        self.task_ranges = {name: part.view(TASK_RANGE) for name, part in parts.items() if name.endswith("_tasks")}
+        self.attends_on_samples = layout.attends_on_samples
         self.block_tables = parts["block_tables"]
         self.fixed_size = layout.parts["block_tables"].start
         samples = parts["samples"].view(SAMPLE)
@@ -113,10 +125,17 @@ class Stage:
         self.settings_bytes[:count] = batch.sampling.view(self.settings_bytes.dtype)
 
         used = self._append(0, batch.block_tables)
-        tasks, num_narrow = planner.plan(batch, bucket)
-        self.narrow_tasks[0] = (0, num_narrow, used)
-        self.wide_tasks[0] = (num_narrow, len(tasks), used)
-        used = self._append(used, tasks.ravel())
+        if len(self.parts["window_tables_at"]):
+            self.parts["window_tables_at"][0] = used
+            used = self._append(used, batch.tables(slides=True))
+        used = self._append_tasks(used, "", *planner.plan(batch, bucket))
+        if self.attends_on_samples:
+            sampled = batch.of_samples()
+            self.parts["sample_positions"][:count] = sampled.positions
+            self.parts["sample_positions"][count:bucket] = -1
+            used = self._append_tasks(used, "sample_", *planner.plan(sampled, min(bucket, len(self.sample_rows))))
+        if len(self.parts["state_targets"]):
+            self._write_states(batch)
         for index, bias in batch.biases.items():
             samples["num_biases"][index] = len(bias.tokens)
             samples["biases_at"][index] = used
@@ -131,6 +150,19 @@ class Stage:
         if self.vectors is not None:
             return Result.of_vectors(self.vectors[:count])
         return self.result.first(count)
+
+    def _write_states(self, batch: Batch) -> None:
+        assert batch.states
+        sources, targets = batch.states
+        self.parts["sequence_starts"][: len(sources)] = batch.sequence_starts[:-1]
+        self.parts["sequence_starts"][len(sources) :] = len(targets)
+        self.parts["state_sources"][: len(sources)] = sources
+        self.parts["state_targets"][: len(targets)] = targets
+
+    def _append_tasks(self, used: int, prefix: str, tasks: np.ndarray, num_narrow: int) -> int:
+        self.task_ranges[f"{prefix}narrow_tasks"][0] = (0, num_narrow, used)
+        self.task_ranges[f"{prefix}wide_tasks"][0] = (num_narrow, len(tasks), used)
+        return self._append(used, tasks.ravel())
 
     def _append(self, used: int, words: np.ndarray) -> int:
         self.block_tables[used : used + len(words)] = words

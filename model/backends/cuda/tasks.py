@@ -67,7 +67,7 @@ class TaskPlanner:
         tasks.add(narrow, self.narrow_rows, may_split=True)
         num_narrow = tasks.count
         tasks.add(wide, self.wide_rows, may_split=num_wide_tiles < self.enough_tiles)
-        return np.array(tasks.words, np.int32).reshape(len(sequences), -1).repeat(tasks.copies, axis=0), num_narrow
+        return np.array(tasks.words, np.int32).reshape(-1, len(Task._fields)).repeat(tasks.copies, axis=0), num_narrow
 
 
 class TaskList:

@@ -152,7 +152,7 @@ class Tiling:
         if not self.has_tensor_cores:
             return 2 * SMALLEST if channels_of(spec) <= 64 else SMALLEST
         if channels_of(spec) > 128:
-            return 2 * SMALLEST
+            return 2 * SMALLEST if channels_of(spec) == 256 else SMALLEST
         # An RTX 50's compiler spills with 16 queries of 128 channels for each warp. In a tile of 64, warps share them.
         return 64 if channels_of(spec) == 128 and self.card.capability > HOPPER else 128
 

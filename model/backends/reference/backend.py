@@ -4,34 +4,43 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...batch import MAX_TOP_LOGPROBS, Batch, Result
+from ...batch import MAX_TOP_LOGPROBS, NO_STATE, Batch, Result
 from ...options import BackendOptions
 from ...program.int8 import rounded
 from ...program.ops import (
     CLAMP_LIMIT,
     Attend,
+    AttentionSpec,
+    Convolve,
+    DeltaRule,
     Elementwise,
     Embed,
     Experts,
     Linear,
+    Norm,
     Normalize,
     Op,
     Pool,
+    Recurrent,
     Select,
     Store,
     Value,
+    inputs,
 )
 from ...program.program import Program
 from ...program.weight import Weight
+from ..cache import Cache, CacheLayout
+from ..capacity import plan_capacity, wanted_context
 from ..progress import with_progress
-from ..resources import free_memory, has_gpu, plan_capacity
-from .functions import ACTIVATIONS, attention_weights, normalize, rotate
+from ..resources import free_memory, has_gpu
+from .functions import ACTIVATIONS, attention_weights, choose_experts, convolve, delta_rule, normalize, rotate
 from .sampling import sample
 
 BLOCK_SIZE = 16
@@ -49,11 +58,12 @@ class ReferenceBackend:
         self.program = program
         self.is_quantized = options.quantize == "int8"
         self.device = device or torch.device("cuda" if has_gpu() else "cpu")
+        self.layout = layout = CacheLayout.of(program, wanted_context(program, options), BLOCK_SIZE, item_size=4)
         self.capacity = plan_capacity(
             program,
             replace(options, quantize="none"),  # it only rounds as int8 does, and keeps float32
+            layout,
             item_size=4,
-            block_size=BLOCK_SIZE,
             max_rows=256,
             max_samples=128,
             free_bytes=free_memory(self.device, options) if keep_weights else sys.maxsize,
@@ -67,18 +77,18 @@ class ReferenceBackend:
         self.owners = program.assign_buffers()
         self.buffers: dict[Value, Tensor] = {}
 
-        slots = self.capacity.num_blocks, BLOCK_SIZE
-        self.history = torch.empty(slots, dtype=torch.int64, device=self.device)  # each position's token
-        self.cache = torch.empty(*slots, program.cache_width, device=self.device)
-        specs = program.cache_layers
-        parts = self.cache.split([2 * spec.kv_width for spec in specs], dim=2)
+        self.cache = Cache.allocate(layout, self.capacity, torch.float32, self._empty)
         # Each is [block, token, key or value, head, head_size].
-        self.layers = [part.unflatten(2, (2, -1, spec.head_size)) for part, spec in zip(parts, specs, strict=False)]
+        self.layers = [
+            self.cache.layer(place).unflatten(1, (BLOCK_SIZE, 2, -1, spec.head_size))
+            for place, spec in zip(layout.layers, program.cache_layers, strict=True)
+        ]
+
+    def _empty(self, count: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(count, dtype=dtype, device=self.device)
 
     def launch(self, batch: Batch) -> Callable[[], Result]:
-        for source, target in batch.copies:
-            self.cache[target] = self.cache[source]
-            self.history[target] = self.history[source]
+        self.cache.make_copies(batch)
         for out in self.forward(self.program.stage(batch.encodes), batch):
             output = out
         self.buffers.clear()
@@ -93,8 +103,8 @@ class ReferenceBackend:
             top_logprobs=np.zeros((count, MAX_TOP_LOGPROBS)),
         )
         for index, row in enumerate(batch.sample_rows):
-            history = self.history[slots_of(batch, row, np.arange(batch.positions[row] + 1))]
-            sample(output[index].cpu(), history.cpu(), batch, index, result)
+            history = self.cache.history[slots_of(batch, row, np.arange(batch.positions[row] + 1))]
+            sample(output[index].cpu(), history.cpu().long(), batch, index, result)
         return lambda: result
 
     def forward(self, ops: list[Op], batch: Batch) -> Iterator[Tensor]:
@@ -127,9 +137,11 @@ class ReferenceBackend:
             case Experts():
                 return self._experts(op)
             case Store():
-                return self._store(op, batch)
+                return self._store(op, batch.of_samples() if op.out.selected else batch)
             case Attend():
-                return self._attend(op, batch)
+                return self._attend(op, batch.of_samples() if op.out.selected else batch)
+            case Convolve() | DeltaRule():
+                return self._scan(op, batch)
             case Select():
                 return self.read(op.x)[batch.sample_rows]
             case Pool():
@@ -146,8 +158,8 @@ class ReferenceBackend:
         return rounded(tensor) if self.is_quantized else tensor.float()
 
     def _embed(self, op: Embed, batch: Batch) -> Tensor:
-        tokens = torch.tensor(batch.tokens, dtype=torch.int64, device=self.device)
-        self.history[slots_of(batch, slice(None), batch.positions)] = tokens
+        tokens = torch.tensor(batch.tokens, dtype=torch.int32, device=self.device)
+        self.cache.history[slots_of(batch, slice(None), batch.positions)] = tokens
         x = self.weights[op.tokens][tokens] if self.weights else self._converted(op.tokens.read()[batch.tokens])
         return x if op.positions is None else x + op.positions[batch.positions].to(x)
 
@@ -167,9 +179,7 @@ class ReferenceBackend:
 
     def _experts(self, op: Experts) -> Tensor:
         x = self.read(op.x)
-        shares, chosen = self.read(op.scores).softmax(1).topk(op.top_k)
-        if op.renormalized:
-            shares = shares / shares.sum(1, keepdim=True)
+        shares, chosen = choose_experts(self.read(op.scores), op)
         out = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
@@ -185,26 +195,47 @@ class ReferenceBackend:
         """[row, head, head_size]"""
         return self.read(value).unflatten(1, (-1, head_size))
 
+    def _rotated(self, value: Value, norm: Norm | None, spec: AttentionSpec, batch: Batch) -> Tensor:
+        heads = normalize(self._heads(value, spec.head_size), norm)
+        if not spec.rope:
+            return heads
+        return rotate(heads, spec.rope, self.rope_table(spec.rope)[batch.positions, None].to(heads))
+
     def _store(self, op: Store, batch: Batch) -> Tensor:
         spec = op.spec
-        queries = normalize(self._heads(op.queries, spec.head_size), spec.query_norm)
-        keys = normalize(self._heads(op.keys, spec.head_size), spec.key_norm)
-        values = self._heads(op.values, spec.head_size)
-        if spec.rope:
-            rotations = self.rope_table(spec.rope)[batch.positions, None].to(queries)
-            queries = rotate(queries, spec.rope, rotations)
-            keys = rotate(keys, spec.rope, rotations)
+        queries = self._rotated(op.queries, spec.query_norm, spec, batch)
         if spec.query_growth:
             queries = queries * spec.query_growth.factors(torch.from_numpy(batch.positions)).to(queries)[:, None, None]
-        self.layers[op.layer][slots_of(batch, slice(None), batch.positions)] = torch.stack([keys, values], dim=1)
+        if op.keys and op.values:
+            keys = self._rotated(op.keys, spec.key_norm, spec, batch)
+            values = normalize(self._heads(op.values, spec.head_size), spec.value_norm)
+            slots = slots_of(batch, slice(None), batch.positions, self.layout.layers[op.layer].slides)
+            self.layers[op.layer][slots] = torch.stack([keys, values], dim=1)
         return queries.flatten(1)
 
     def _attend(self, op: Attend, batch: Batch) -> Tensor:
-        mixed = []
-        for sequence in range(len(batch.sequence_starts) - 1):
+        out = torch.empty_like(self.read(op.queries))
+        for sequence, (start, end) in enumerate(pairwise(batch.sequence_starts)):
             weights, values = self.attention(op, batch, sequence)
-            mixed.append(weights @ values)
-        return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1)
+            out[start:end] = (weights @ values).transpose(0, 1).flatten(1)
+        return out
+
+    def _scan(self, op: Recurrent, batch: Batch) -> Tensor:
+        assert batch.states
+        slots = self.cache.states[:, self.layout.states[op]].unflatten(1, op.state_shape)
+        operands = {name: self.read(value) for name, value in inputs(op).items()}
+        out = torch.empty(len(batch.tokens), op.out.width, device=self.device)
+        for (start, end), source in zip(pairwise(batch.sequence_starts), batch.states.sources, strict=True):
+            state = slots[source] if batch.positions[start] else torch.zeros_like(slots[0])
+            for row in range(start, end):
+                own = {name: rows[row] for name, rows in operands.items()}
+                if isinstance(op, Convolve):
+                    out[row], state = convolve(op, state, **own)
+                else:
+                    out[row], state = delta_rule(op.spec, state, **own)
+                if batch.states.targets[row] != NO_STATE:
+                    slots[batch.states.targets[row]] = state
+        return out
 
     def attention(self, op: Attend, batch: Batch, sequence: int) -> tuple[Tensor, Tensor]:
         """One sequence's weights, [head, row, key], and the values that they weigh, [head, key, head_size]."""
@@ -213,15 +244,16 @@ class ReferenceBackend:
         if op.over_input:
             key_positions = np.arange(input_length)
         else:
-            key_positions = np.arange(input_length, batch.positions[end - 1] + 1)
-        stored = self.layers[op.layer][slots_of(batch, start, key_positions)]
+            window_start = batch.positions[start] + 1 - op.spec.window if op.spec.window else 0
+            key_positions = np.arange(max(input_length, window_start), batch.positions[end - 1] + 1)
+        stored = self.layers[op.layer][slots_of(batch, start, key_positions, self.layout.layers[op.layer].slides)]
         keys, values = stored.permute(1, 2, 0, 3).repeat_interleave(op.spec.group_size, dim=1)
         queries = self._heads(op.queries, op.spec.head_size)[start:end].transpose(0, 1)
         distances = torch.from_numpy(batch.positions[start:end, None] - key_positions).to(self.device)
         return attention_weights(queries, keys, distances, op.spec, is_causal=not op.over_input), values
 
 
-def slots_of(batch: Batch, rows: int | slice, positions: np.ndarray) -> Slots:
+def slots_of(batch: Batch, rows: int | slice, positions: np.ndarray, slides: bool = False) -> Slots:
     """Where the sequences of these rows keep these positions."""
-    blocks = batch.block_tables[batch.table_starts[rows] + positions // BLOCK_SIZE]
+    blocks = batch.tables(slides)[batch.table_starts[rows] + positions // BLOCK_SIZE]
     return blocks, positions % BLOCK_SIZE

@@ -7,7 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...program.ops import CLAMP_LIMIT, CLAMPED_SLOPE, Activation, AttentionSpec, Norm
+from ...program.ops import (
+    CLAMP_LIMIT,
+    CLAMPED_SLOPE,
+    SIGMOID_EPSILON,
+    UNIT_EPSILON,
+    Activation,
+    AttentionSpec,
+    Convolve,
+    DeltaSpec,
+    Experts,
+    Norm,
+)
 from ...program.rope import Rope
 
 
@@ -63,3 +74,49 @@ def attention_weights(queries: Tensor, keys: Tensor, distances: Tensor, spec: At
         return scores.softmax(2)
     sinks = spec.sinks.to(scores)[:, None, None].expand(-1, scores.shape[1], 1)
     return torch.cat([scores, sinks], dim=2).softmax(2)[..., :-1]
+
+
+def choose_experts(scores: Tensor, op: Experts) -> tuple[Tensor, Tensor]:
+    """[row, rank]: the chosen experts' weights, and their numbers."""
+    if op.choice_biases is None:
+        shares, chosen = scores.softmax(1).topk(op.top_k)
+        epsilon = 0.0
+    else:
+        chosen = (scores.sigmoid() + op.choice_biases.to(scores)).topk(op.top_k).indices
+        shares = scores.sigmoid().gather(1, chosen)
+        epsilon = SIGMOID_EPSILON
+    if op.renormalized:
+        shares = shares / (shares.sum(1, keepdim=True) + epsilon)
+    return shares if op.expert_scales is None else shares * op.expert_scales.to(shares)[chosen], chosen
+
+
+def convolve(op: Convolve, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """One row's output, and the state after it."""
+    recent = torch.cat([state, x[None]])
+    return ACTIVATIONS[op.activation]((recent * op.taps.to(x)).sum(0) + op.bias.to(x)), recent[1:]
+
+
+def delta_rule(
+    spec: DeltaSpec,
+    state: Tensor,  # [value head, key_size, value_size]
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    gates: Tensor,
+    strengths: Tensor,
+    intervals: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """One row's output, and the state after it."""
+
+    def unit_heads(x: Tensor) -> Tensor:
+        """[value head, 1, key_size]"""
+        heads = x.view(-1, 1, spec.key_size)[spec.key_heads().to(x.device)]
+        return heads * (heads.square().sum(2, keepdim=True) + UNIT_EPSILON).rsqrt()
+
+    keys = unit_heads(keys)
+    decays = torch.exp(-spec.decay_rates.to(state) * F.softplus(intervals + spec.interval_biases.to(state)))
+    state = state * decays[:, None, None]
+    errors = values.view(-1, 1, spec.value_size) - keys @ state
+    state = state + keys.mT * (errors * strengths.sigmoid()[:, None, None])
+    recalled = unit_heads(queries) @ state * spec.key_size**-0.5
+    return normalize(recalled, spec.norm).flatten() * F.silu(gates), state

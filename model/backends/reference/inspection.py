@@ -6,7 +6,7 @@ import torch
 
 from ...batch import lone_batch
 from ...options import BackendOptions, Quantization
-from ...program.ops import Attend, Select
+from ...program.ops import Select
 from ...program.program import Program
 from .backend import BLOCK_SIZE, ReferenceBackend
 
@@ -24,12 +24,13 @@ def inspect(program: Program, tokens: list[int], layer: int, head: int, quantize
     ops = program.ops
     selection = next(index for index, op in enumerate(ops) if isinstance(op, Select))
 
+    attention = program.attentions[layer]
     last_rows = []
     for op, out in zip(ops, backend.forward(ops[:selection], batch), strict=False):
         if op.out in program.layer_outputs:
             last_rows.append(out[-1].clone())
-        if isinstance(op, Attend) and op.layer == layer:
-            weights, _ = backend.attention(op, batch, sequence=0)
+        if op is attention:
+            weights, _ = backend.attention(attention, batch, sequence=0)
 
     # The logit lens: what follows the selection is the output head, and every layer's output goes through it.
     backend.write(ops[selection].out, torch.stack(last_rows))

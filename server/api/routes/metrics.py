@@ -17,6 +17,12 @@ ENGINE_GAUGES = {
     "requests_waiting": "Choices waiting for room",
     "kv_blocks_used": "Cache blocks that running choices hold",
     "kv_blocks": "Cache blocks in all",
+    "window_blocks_used": "Sliding layers' blocks that running choices hold",
+    "window_blocks": "Sliding layers' blocks in all",
+    "snapshots": "Saved states of recurrent layers",
+    "snapshot_bytes": "Memory that those take",
+    "snapshot_bytes_limit": "The most that they, and running choices' states, can take",
+    "cache_bytes": "Cache memory of every kind that has been written to",
     "engines": "Engines that are up",
 }
 ENGINE_COUNTERS = {

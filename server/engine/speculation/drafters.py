@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ....model.batch import Backend
-from ..cache import BlockPool
+from ..cache.pool import BlockPool
 from ..cost import StepCost
 from ..plan import Drafts, Plan
 from ..prefix import common_prefix_length
@@ -40,6 +40,7 @@ class Drafter(ABC):
         self.vocab_size = vocab_size
         self.pool = pool
         self.draft_sequences: dict[Sequence, Sequence] = {}  # by the real one
+        self.plan = Plan(backend.capacity.max_rows)  # of its next step. It waits for rows, but may already have copies
         self.cost = StepCost()
         self.hit_rate = self.initial_hit_rate
         # What one sequence takes and gains in one of the drafter's steps. Hints raise both.
@@ -52,7 +53,7 @@ class Drafter(ABC):
         Return whether every draft grew. One does not if it finds no room, or if the model has yet to catch up with it.
         """
         started = time.perf_counter()
-        plan = Plan(self.backend.capacity.max_rows)
+        plan = self.plan
         pending_drafts = []
         for sequence, draft in drafts.items():
             if pending := self._add_to_plan(plan, sequence, draft, hint=hints.get(sequence, [])):
@@ -60,6 +61,8 @@ class Drafter(ABC):
         if not plan.chunks:
             return False
 
+        self.plan = Plan(plan.max_rows)
+        self.pool.complete(plan)
         batch = plan.batch()
         batch.is_rough = self.is_rough
         wait_for_result = self.backend.launch(batch)
@@ -93,6 +96,7 @@ class Drafter(ABC):
             return None
         tokens = sequence.tokens + draft
         draft_sequence = self._draft_sequence_of(sequence)
+        draft_sequence.first_guess_position = len(sequence.tokens) - 1  # whose row each new draft starts from
         if not self._prepare_cache(plan, sequence, draft_sequence, tokens, length=len(tokens) + len(hint)):
             return None
         draft_sequence.tokens = tokens
@@ -145,8 +149,11 @@ class RoughModel(Drafter):
     def _prepare_cache(
         self, plan: Plan, sequence: Sequence, draft_sequence: Sequence, tokens: list[int], length: int
     ) -> bool:
-        draft_sequence.block_table = sequence.block_table  # the very same array, so it grows with the real one
-        draft_sequence.num_computed_tokens = len(tokens) - 1
+        # The very same objects, so that they change with the real sequence.
+        draft_sequence.block_table = sequence.block_table
+        draft_sequence.window_table = sequence.window_table
+        draft_sequence.states = sequence.states
+        self.pool.rewind(draft_sequence, len(tokens) - 1)
         return self.pool.reserve(sequence, length)
 
 
@@ -157,7 +164,7 @@ class SmallModel(Drafter):
     initial_hit_rate = 0.8
 
     def __init__(self, backend: Backend, vocab_size: int) -> None:
-        pool = BlockPool(backend.capacity.num_blocks, backend.capacity.block_size)
+        pool = BlockPool(backend.capacity)
         super().__init__(backend, vocab_size, pool)
         self.num_real_tokens: dict[Sequence, int] = {}  # how many of a draft sequence's tokens are not guesses
 
@@ -174,15 +181,17 @@ class SmallModel(Drafter):
         self._roll_back_wrong_guesses(sequence, draft_sequence, tokens)
         if not draft_sequence.block_table:
             prefix = self.pool.find_prefix(draft_sequence, max_length=len(sequence.tokens) - 1)
-            if not self.pool.admit(draft_sequence, prefix, plan.copies):
+            if not self.pool.admit(draft_sequence, prefix, plan):
                 return False
-        return self.pool.reserve(draft_sequence, length)
+        num_computed = draft_sequence.num_computed_tokens
+        self.pool.publish(draft_sequence, min(num_computed, len(sequence.tokens) - 1))  # which moves its window on
+        return self.pool.reserve(draft_sequence, min(length, num_computed + plan.max_rows))
 
     def _roll_back_wrong_guesses(self, sequence: Sequence, draft_sequence: Sequence, tokens: list[int]) -> None:
         num_real = self.num_real_tokens.get(sequence, 0)  # these need no comparing
         num_unchanged = num_real + common_prefix_length(draft_sequence.tokens[num_real:], tokens[num_real:])
         last_position = len(tokens) - 1  # its row is always computed, for its logits
-        draft_sequence.num_computed_tokens = min(draft_sequence.num_computed_tokens, num_unchanged, last_position)
+        self.pool.rewind(draft_sequence, min(draft_sequence.num_computed_tokens, num_unchanged, last_position))
         draft_sequence.tokens = tokens
         self.num_real_tokens[sequence] = len(sequence.tokens)
 

@@ -22,6 +22,7 @@ class Tiling(Record):
     """How a step's queries are cut into tiles. All layers with one size of group share it."""
 
     group_size: int
+    selected: bool  # whether they are only the sampled rows'
     count: Ints  # one number
     starts: Ints  # each tile's first query, then the number of queries
 

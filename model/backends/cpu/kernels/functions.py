@@ -126,6 +126,18 @@ def copy(x: Floats, y: Floats, count: int) -> None:
 
 
 @inlined
+def clear(y: Floats, count: int) -> None:
+    """Whole vectors, as `copy` writes."""
+    for at in range(0, count, LANES):
+        store(y + at, splat(0.0))
+
+
+@inlined
+def sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+@inlined
 def pad_to_vector(x: Floats, count: int, value: float) -> None:
     """Fill what is left of a row's last vector."""
     for at in range(count, count + -count % LANES):

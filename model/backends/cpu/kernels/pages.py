@@ -36,6 +36,7 @@ class PageLayout(Record):
     page_size: int
     layer_at: int = 0  # where its first head's page lies in a block
     block_stride: int = 0
+    slides: bool = False  # whether it is in the window blocks
 
 
 def page_layout(head_size: int, in_integers: bool) -> PageLayout:
@@ -60,7 +61,8 @@ def pages_of(cache: Pointer, layout: PageLayout, head: int) -> Pointer:
 @inlined
 def page_at(pages: Pointer, layout: PageLayout, step: Step, entry: int) -> Pointer:
     """`entry` counts through all the step's block tables."""
-    return pages + step.block_tables[entry] * layout.block_stride
+    tables = step.window_tables if layout.slides else step.block_tables
+    return pages + tables[entry] * layout.block_stride
 
 
 @inlined

@@ -19,8 +19,11 @@ class Step(Record):
     positions: Ints
     table_starts: Ints
     block_tables: Ints
+    window_tables: Ints
     sequence_starts: Ints
     input_lengths: Ints  # null if the model has no encoder
+    state_sources: Ints  # null if no layer is recurrent
+    state_targets: Ints
     sample_rows: Ints
     targets: Ints
     sampling: int  # the address of an array of SAMPLING
@@ -37,6 +40,13 @@ class Matrix(Record):
     stride: int = 0  # floats from one row to the next
 
 
+class States(Record):
+    """One op's part of each slot."""
+
+    start: Floats
+    stride: int
+
+
 class NormVectors(Record):
     scale: Floats = NULL  # null for no norm at all
     shift: Floats = NULL  # null for RMS norm
@@ -46,6 +56,11 @@ class NormVectors(Record):
 @inlined
 def row_of(matrix: Matrix, row: int) -> Floats:
     return matrix.start + row * matrix.stride
+
+
+@inlined
+def state_in(states: States, slot: int) -> Floats:
+    return states.start + slot * states.stride
 
 
 @inlined

@@ -5,7 +5,7 @@ from enum import IntEnum
 from ..jit import EntryPoint, inlined, merged
 from ..simd.pointers import NULL, Floats, Ints, Longs, Pointer
 from ..simd.records import Record, reader_of
-from . import attention, experts, integers, linear, rows, sampling, store, threads
+from . import attention, convolution, delta_rule, experts, integers, linear, rows, sampling, store, threads
 from .records import Step
 
 FEW_ROWS = 8  # each thread quantizes this many for itself sooner than it could wait for the others
@@ -27,6 +27,8 @@ class Kind(IntEnum):
     DispatchOp = 10
     CombineOp = 11
     SampleOp = 12
+    ConvolveOp = 13
+    DeltaRuleOp = 14
 
 
 class Entry(Record):
@@ -68,6 +70,8 @@ read_pool = reader_of(rows.PoolOp)
 read_route = reader_of(experts.RouteOp)
 read_dispatch = reader_of(experts.DispatchOp)
 read_combine = reader_of(experts.CombineOp)
+read_convolve = reader_of(convolution.ConvolveOp)
+read_delta_rule = reader_of(delta_rule.DeltaRuleOp)
 read_sample = reader_of(sampling.SampleOp)
 
 
@@ -81,12 +85,16 @@ def work(
     thread: int,
     num_threads: int,
 ) -> None:
-    """Thread 0 runs one step. Any other helps with steps for as long as they keep coming."""
+    """Thread 0 runs one step. Any other helps with steps for as long as they keep coming.
+
+    There are two Steps at `step_at`. The second has only the sampled rows, for attention that needs no others.
+    """
     workspace = read_workspace(workspace_at, 0)
     step = read_step(step_at, 0)
     if thread == 0:
         for index in range(workspace.num_tilings):
-            attention.plan_tiles(read_tiling(workspace.tilings, index), step)
+            tiling = read_tiling(workspace.tilings, index)
+            attention.plan_tiles(tiling, read_step(step_at, tiling.selected))
         threads.open_step(counters, num_threads)
     phase = 0
     while True:
@@ -98,11 +106,17 @@ def work(
                 return
         first_task = 0
         for index in range(step.first_op, step.end_op):
-            first_task = share_op(workspace, index, step, weights, cache, counters, thread, num_threads, first_task)
+            own = read_step(step_at, 1 if attends_on_samples(read_entry(workspace.entries, index)) else 0)
+            first_task = share_op(workspace, index, own, weights, cache, counters, thread, num_threads, first_task)
         if thread == 0:
             threads.close_step(counters)
             return
         threads.leave_step(counters)
+
+
+@inlined
+def attends_on_samples(entry: Entry) -> bool:
+    return entry.selected != 0 and entry.kind in (Kind.StoreOp.value, Kind.AttendOp.value)
 
 
 @inlined
@@ -119,7 +133,7 @@ def is_private(entry: Entry, num_rows: int) -> bool:
 
 
 @inlined
-def count_tasks(entry: Entry, num_rows: int) -> int:
+def count_tasks(entry: Entry, step: Step, num_rows: int) -> int:
     if entry.kind == Kind.LinearOp.value:
         return linear.count_tasks(read_linear(entry.arguments, 0), num_rows)
     if entry.kind == Kind.QuantizeOp.value and is_private(entry, num_rows):
@@ -131,6 +145,10 @@ def count_tasks(entry: Entry, num_rows: int) -> int:
         return op.num_kv_heads * op.tiling.count[0]
     if entry.kind == Kind.RouteOp.value:
         return 1
+    if entry.kind == Kind.ConvolveOp.value:
+        return convolution.count_tasks(read_convolve(entry.arguments, 0), step)
+    if entry.kind == Kind.DeltaRuleOp.value:
+        return read_delta_rule(entry.arguments, 0).num_heads * step.num_sequences
     return num_rows
 
 
@@ -149,7 +167,7 @@ def share_op(
     """Run tasks of one op until none is left. Return the number of the next op's first task."""
     entry = read_entry(workspace.entries, index)
     num_rows = count_rows(entry, step)
-    num_tasks = count_tasks(entry, num_rows)
+    num_tasks = count_tasks(entry, step, num_rows)
     scratch = workspace.scratch + thread * workspace.scratch_stride
     num_done = 0
     for turn in range(num_threads):
@@ -237,5 +255,9 @@ def run_task(
         experts.dispatch(read_dispatch(arguments, 0), task)
     elif kind == Kind.CombineOp.value:
         experts.combine(read_combine(arguments, 0), task)
+    elif kind == Kind.ConvolveOp.value:
+        convolution.convolve(read_convolve(arguments, 0), step, task, scratch)
+    elif kind == Kind.DeltaRuleOp.value:
+        delta_rule.scan(read_delta_rule(arguments, 0), step, task, scratch)
     else:
         sampling.sample(read_sample(arguments, 0), step, task, scratch)

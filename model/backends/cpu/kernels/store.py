@@ -19,14 +19,15 @@ class RopeTable(Record):
 
 class StoreOp(Record):
     queries: Matrix
-    keys: Matrix
+    keys: Matrix  # null if there are only queries
     values: Matrix
     y: Matrix
     num_kv_heads: int
     group_size: int
     layout: PageLayout
-    query_norm: NormVectors  # these two have vectors for each head
+    query_norm: NormVectors  # these three have vectors for each head
     key_norm: NormVectors
+    value_norm: NormVectors
     rope: RopeTable
     query_growth: Floats  # a factor for each position, or null
     key_factors: Floats  # [head][head_size], or null; see outliers.py
@@ -52,10 +53,12 @@ def rotate_and_store(op: StoreOp, step: Step, cache: Pointer, task: int, scratch
             for at in range(0, size, LANES):
                 store_first(y + at, load(y + at) * op.query_growth[position], size - at, spare)
 
+    if not op.keys.start:
+        return
     start = head * size
     normed_key = normalize(row_of(op.keys, row) + start, temporary, size, op.key_norm, start)
     rotate(op.rope, position, normed_key, key, size, spare)
-    value = row_of(op.values, row) + start
+    value = normalize(row_of(op.values, row) + start, temporary, size, op.value_norm, start)
     if op.key_factors:
         multiply_channels(key, op.key_factors + start, key, size)
         value = multiply_channels(value, op.value_factors + start, temporary, size)

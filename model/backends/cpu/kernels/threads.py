@@ -13,8 +13,9 @@ from ..simd.pointers import Longs, as_longs
 SPACING = 16
 PHASE = 0  # counts up as each step opens and closes, so it is odd within one
 DISMISSED = SPACING  # set while another model has the cores
-MAPPED = DISMISSED + 1  # the address that the cache has been mapped up to
-TO_MAP = DISMISSED + 2  # and that it should be
+NUM_REGIONS = 3  # of the cache: its blocks, its window blocks and its states
+MAPPED = DISMISSED + 1  # for each, the address that it has been mapped up to
+TO_MAP = MAPPED + NUM_REGIONS  # and that it should be
 PRESENT = 2 * SPACING  # how many helpers are in the step
 FINISHED = 3 * SPACING  # how many of its tasks are done
 CURSORS = 4 * SPACING  # for each thread, the next task of its run
@@ -95,6 +96,8 @@ def leave_step(counters: Longs) -> None:
 @inlined
 def map_pages(counters: Longs) -> None:
     """Write to new memory between steps. In a VM that can take 2 ms a megabyte, and within a task all would wait."""
-    while counters[MAPPED] < atomic_load(counters + TO_MAP):
-        compare_and_swap(as_longs(counters[MAPPED]), 0, 0)  # changes nothing, even if a step has got there first
-        counters[MAPPED] += PAGE_BYTES
+    for region in range(NUM_REGIONS):
+        mapped = counters + (MAPPED + region)
+        while mapped[0] < atomic_load(counters + (TO_MAP + region)):
+            compare_and_swap(as_longs(mapped[0]), 0, 0)  # changes nothing, even if a step has got there first
+            mapped[0] += PAGE_BYTES

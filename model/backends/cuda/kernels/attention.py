@@ -47,6 +47,7 @@ def attend(
     input_lengths: Tensor,  # or None if the model has no encoder
     task_range: Tensor,
     block_tables: Tensor,  # the tasks' records follow them
+    tables_at: Tensor,  # where the window tables start among those, or None if the layer does not slide
     window: int,
     scale: float,
     SOFT_CAP: tl.constexpr,  # or None
@@ -66,6 +67,8 @@ def attend(
     """A tile's queries are a few neighbouring rows of one sequence, times the heads that share a key-value head."""
     kv_head = tl.program_id(1)
     records = block_tables + tl.load(task_range + RECORDS_AT)
+    if tables_at is not None:
+        block_tables += tl.load(tables_at)
     first_task = tl.load(task_range + RANGE_START) + tl.program_id(0)
     for task in tl.range(first_task, tl.load(task_range + RANGE_END), tl.num_programs(0), disable_licm=True):
         record = records + task * TASK_WORDS

@@ -6,12 +6,17 @@ A pick is one row's choice of one expert, numbered row * TOP_K + rank.
 import triton
 import triton.language as tl
 
+from ....program import ops
 from .functions import Tensor
+
+SIGMOID_EPSILON = tl.constexpr(ops.SIGMOID_EPSILON)
 
 
 @triton.jit
 def route(
     scores: Tensor,
+    choice_biases: Tensor,  # [expert], or None
+    expert_scales: Tensor,  # [expert], or None
     shares: Tensor,  # [pick]: its weight in the row's sum
     expert_picks: Tensor,  # [expert, MAX_ROWS], in any order
     expert_counts: Tensor,
@@ -28,6 +33,11 @@ def route(
     experts = tl.arange(0, PADDED_EXPERTS)
     if tl.load(live + row * LIVE_STRIDE) >= 0:
         x = tl.load(scores + row * SCORES_STRIDE + experts, experts < NUM_EXPERTS, -float("inf"))
+        if choice_biases is None:
+            weights = tl.exp(x - tl.max(x))
+        else:
+            weights = tl.sigmoid(x)
+            x = weights + tl.load(choice_biases + experts, experts < NUM_EXPERTS, 0.0)
         ranks = tl.full((PADDED_EXPERTS,), -1, tl.int32)
         for rank in range(TOP_K):
             unchosen = (ranks < 0) & (experts < NUM_EXPERTS)
@@ -37,9 +47,13 @@ def route(
             ranks = tl.where(experts == winner, rank, ranks)
         chosen = ranks >= 0
         picks = row * TOP_K + ranks
-        weights = tl.exp(x - tl.max(x))
-        total = tl.sum(tl.where(chosen, weights, 0.0)) if RENORMALIZED else tl.sum(weights)
-        tl.store(shares + picks, weights / total, chosen)
+        if choice_biases is None:
+            weights /= tl.sum(tl.where(chosen, weights, 0.0)) if RENORMALIZED else tl.sum(weights)
+        elif RENORMALIZED:
+            weights /= tl.sum(tl.where(chosen, weights, 0.0)) + SIGMOID_EPSILON
+        if expert_scales is not None:
+            weights *= tl.load(expert_scales + experts, chosen, 0.0)
+        tl.store(shares + picks, weights, chosen)
         places = tl.atomic_add(expert_counts + experts, 1, chosen)
         tl.store(expert_picks + experts * MAX_ROWS + places, picks, chosen)
 

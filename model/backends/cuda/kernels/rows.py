@@ -30,7 +30,7 @@ def embed(
     CODING: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     token = tl.load(tokens + row)
@@ -40,12 +40,13 @@ def embed(
             token = tl.load(drawn_tokens + (-1 - token) * DRAWN_STRIDE)
         block = block_of(block_tables + tl.load(table_starts + row), position, True)
         tl.store(history + block * BLOCK_SIZE + position % BLOCK_SIZE, token)
-        STEP: tl.constexpr = PADDED if PADDED > RUN else RUN
-        columns = tl.arange(0, STEP)[None, :]
+        STEP: tl.constexpr = CHUNK if CHUNK > RUN else RUN
+        start = tl.program_id(1) * STEP
+        columns = start + tl.arange(0, STEP)[None, :]
         inside = columns < WIDTH
         own_token = tl.full((1,), token, tl.int64)
         own_row = token_table + own_token * TOKEN_TABLE_STRIDE
-        x = load_weights(own_row, own_token < VOCAB, 0, STEP, WIDTH, CODING, tl.float32)
+        x = load_weights(own_row, own_token < VOCAB, start, STEP, WIDTH, CODING, tl.float32)
         if position_table is not None:
             x += tl.load(position_table + position * WIDTH + columns, inside)
         tl.store(out + row * OUT_STRIDE + columns, x, inside)

@@ -65,7 +65,7 @@ def norm_and_rotate(
 def rotate_and_store(
     out: Tensor,
     queries: Tensor,
-    keys: Tensor,
+    keys: Tensor,  # or None, if the layer reads another's cache
     values: Tensor,
     cache: Tensor,  # this layer's part of block 0
     rotations: Tensor,  # [position, ROPE_WIDTH], or None
@@ -74,11 +74,15 @@ def rotate_and_store(
     query_norm_shift: Tensor,
     key_norm_scale: Tensor,
     key_norm_shift: Tensor,
+    value_norm_scale: Tensor,
+    value_norm_shift: Tensor,
     positions: Tensor,
     table_starts: Tensor,
     block_tables: Tensor,
+    tables_at: Tensor,  # where the window tables start among those, or None if the layer does not slide
     query_norm_epsilon: float,
     key_norm_epsilon: float,
+    value_norm_epsilon: float,
     OUT_STRIDE: tl.constexpr,
     QUERIES_STRIDE: tl.constexpr,
     KEYS_STRIDE: tl.constexpr,
@@ -123,23 +127,37 @@ def rotate_and_store(
     )
     if query_growth is not None:
         rotated_queries *= tl.load(query_growth + position)
-    key = norm_and_rotate(
-        keys + row * KEYS_STRIDE,
-        key_heads,
-        key_heads < KV_HEADS,
-        key_norm_scale,
-        key_norm_shift,
-        key_norm_epsilon,
-        rotations,
-        ROPE_WIDTH,
-        INTERLEAVED,
-        HEAD_SIZE,
-        PADDED,
-    )
-    value = tl.load(values + row * VALUES_STRIDE + kv_head * HEAD_SIZE + channels, in_head)
-    block = block_of(block_tables + tl.load(table_starts + row), position, True)
-
+    if keys is not None:
+        key = norm_and_rotate(
+            keys + row * KEYS_STRIDE,
+            key_heads,
+            key_heads < KV_HEADS,
+            key_norm_scale,
+            key_norm_shift,
+            key_norm_epsilon,
+            rotations,
+            ROPE_WIDTH,
+            INTERLEAVED,
+            HEAD_SIZE,
+            PADDED,
+        )
+        value = norm_and_rotate(
+            values + row * VALUES_STRIDE,
+            key_heads,
+            key_heads < KV_HEADS,
+            value_norm_scale,
+            value_norm_shift,
+            value_norm_epsilon,
+            rotations=None,
+            ROPE_WIDTH=0,
+            INTERLEAVED=False,
+            HEAD_SIZE=HEAD_SIZE,
+            PADDED=PADDED,
+        )
+        if tables_at is not None:
+            block_tables += tl.load(tables_at)
+        block = block_of(block_tables + tl.load(table_starts + row), position, True)
+        slot = cache + block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE + channels
+        tl.store(slot, key, in_head)
+        tl.store(slot + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, value, in_head)
     tl.store(out + row * OUT_STRIDE + query_heads * HEAD_SIZE + channels, rotated_queries, in_group & in_head)
-    key_slot = cache + block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE + channels
-    tl.store(key_slot, key, in_head)
-    tl.store(key_slot + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, value, in_head)

@@ -22,7 +22,7 @@ class AttentionLowering:
     def __init__(self, memory: Memory, tiling: Tiling) -> None:
         self.memory = memory
         self.tiling = tiling
-        self.planner = tiling.planner(memory.program.cache_layers, memory.capacity.max_rows)
+        self.planner = tiling.planner([op.spec for op in memory.program.attentions], memory.capacity.max_rows)
         self.head_norm = cache(Norm.for_each_of)  # so that every bucket's launch has the same vectors
 
     def store(self, op: Store, num_rows: int) -> Launch:
@@ -30,14 +30,17 @@ class AttentionLowering:
         spec = op.spec
         query_norm = spec.query_norm and self.head_norm(spec.query_norm, spec.num_heads)
         key_norm = spec.key_norm and self.head_norm(spec.key_norm, spec.num_kv_heads)
+        value_norm = spec.value_norm and self.head_norm(spec.value_norm, spec.num_kv_heads)
         return Launch(
             store.rotate_and_store,
             (num_rows, spec.num_kv_heads),
             **matrices(memory, out=op.out, queries=op.queries, keys=op.keys, values=op.values),
-            **step_inputs(memory, "positions", "table_starts"),
+            positions=self._input(op, "positions"),
+            **step_inputs(memory, "table_starts"),
             **self._cache_layer(op),
             **norm_arguments(memory, query_norm, "query_norm"),
             **norm_arguments(memory, key_norm, "key_norm"),
+            **norm_arguments(memory, value_norm, "value_norm"),
             rotations=spec.rope and memory.rotations(spec.rope),
             query_growth=spec.query_growth and memory.query_growth(spec.query_growth),
             ROPE_WIDTH=spec.rope.width if spec.rope else 0,
@@ -60,7 +63,7 @@ class AttentionLowering:
     def _attend(self, op: Attend, task_range: str, tile_rows: int, num_programs: int) -> Launch:
         memory = self.memory
         spec = op.spec
-        tile = self.tiling.attention(spec, tile_rows, memory.cache.itemsize)
+        tile = self.tiling.attention(spec, tile_rows, memory.cache_dtype.itemsize)
         return Launch(
             attention.attend,
             (num_programs, spec.num_kv_heads),
@@ -72,7 +75,7 @@ class AttentionLowering:
             BIAS_STRIDE=0 if spec.position_bias is None else spec.position_bias.shape[1],
             sinks=memory.on_card(spec.sinks),
             input_lengths=memory.inputs["input_lengths"] if memory.program.encoder else None,
-            task_range=memory.inputs[task_range],
+            task_range=self._input(op, task_range),
             window=min(spec.window or NO_WINDOW, NO_WINDOW),
             scale=float(spec.scale),
             SOFT_CAP=float(spec.soft_cap) if spec.soft_cap else None,
@@ -85,10 +88,17 @@ class AttentionLowering:
             num_warps=tile.num_warps,
         )
 
+    def _input(self, op: Store | Attend, name: str) -> torch.Tensor:
+        return self.memory.inputs[f"sample_{name}" if op.out.selected else name]
+
     def _cache_layer(self, op: Store | Attend) -> Arguments:
-        return step_inputs(self.memory, "block_tables") | {
-            "cache": self.memory.cache_layers[op.layer][0],
-            "BLOCK_STRIDE": self.memory.cache.stride(0),
+        memory = self.memory
+        place = memory.cache_layout.layers[op.layer]
+        layer = memory.cache.layer(place)
+        return step_inputs(memory, "block_tables") | {
+            "tables_at": memory.inputs["window_tables_at"] if place.slides else None,
+            "cache": layer[0],
+            "BLOCK_STRIDE": layer.stride(0),
             "KV_HEADS": op.spec.num_kv_heads,
             "GROUP_SIZE": op.spec.group_size,
             "HEAD_SIZE": op.spec.head_size,
@@ -96,5 +106,6 @@ class AttentionLowering:
 
 
 def floats_of_partials(program: Program) -> int:
-    sizes = [spec.num_heads * (channels_of(spec) + attention.PARTIAL_TAIL.value) for spec in program.cache_layers]
+    specs = [op.spec for op in program.attentions]
+    sizes = [spec.num_heads * (channels_of(spec) + attention.PARTIAL_TAIL.value) for spec in specs]
     return NUM_PARTIALS * max(sizes, default=0)

@@ -69,6 +69,8 @@ class ProductLowering:
             experts.route,
             (num_rows,),
             **matrices(memory, scores=op.scores),
+            choice_biases=memory.on_card(op.choice_biases),
+            expert_scales=memory.on_card(op.expert_scales),
             shares=shares,
             **by_expert,
             live=memory.inputs["samples"][word_of(SAMPLE, "row") :] if op.out.selected else memory.inputs["positions"],

@@ -3,17 +3,33 @@
 import torch
 from triton import cdiv, next_power_of_2
 
-from ....program.ops import Attend, Elementwise, Embed, Experts, Linear, Normalize, Op, Pool, Select, Store, Value
+from ....program.ops import (
+    Attend,
+    Convolve,
+    DeltaRule,
+    Elementwise,
+    Embed,
+    Experts,
+    Linear,
+    Normalize,
+    Op,
+    Pool,
+    Select,
+    Store,
+    Value,
+)
 from ..kernels import rows, sampling
 from ..launch import Launch
 from ..memory import Memory
 from ..staging import RESULT, word_of
 from ..tiles import Tiling
+from . import recurrent
 from .arguments import matrices, matrix, row_size, step_inputs
 from .attention import AttentionLowering
 from .products import ProductLowering
 
 ROW_CHUNK = 1024  # columns for one program of a kernel that has no sums
+EMBED_CHUNK = 2048
 
 
 class Lowering:
@@ -46,6 +62,10 @@ class Lowering:
                 return [self.attention.store(op, num_rows)]
             case Attend():
                 return self.attention.attend(op, num_rows)
+            case Convolve():
+                return [recurrent.convolve(self.memory, op, num_rows)]
+            case DeltaRule():
+                return [recurrent.delta_rule(self.memory, op, num_rows)]
             case Select():
                 return [] if op.out in self.products.gathered else [self._select(op, num_rows)]
             case Pool():
@@ -59,17 +79,18 @@ class Lowering:
         table = memory.weights[op.tokens]
         return Launch(
             rows.embed,
-            (num_rows,),
+            (num_rows, cdiv(op.out.width, EMBED_CHUNK)),
             **matrices(memory, out=op.out),
             **matrix("token_table", table.values),
             CODING=table.coding,
             position_table=memory.on_card(op.positions),
-            history=memory.history,
+            history=memory.cache.history,
             drawn_tokens=memory.results[:, word_of(RESULT, "token")],
             DRAWN_STRIDE=memory.results.stride(0),
             **step_inputs(memory, "tokens", "positions", "table_starts", "block_tables"),
             VOCAB=op.tokens.width,
-            **row_size(op.out.width),
+            WIDTH=op.out.width,
+            CHUNK=min(next_power_of_2(op.out.width), EMBED_CHUNK),
         )
 
     def _elementwise(self, op: Elementwise, num_rows: int) -> Launch:
@@ -113,7 +134,7 @@ class Lowering:
             results=memory.results,
             **matrices(memory, logits=logits),
             scratch=memory.workspace("sampler", *memory.buffers[logits].shape, dtype=torch.int32),
-            history=memory.history,
+            history=memory.cache.history,
             **step_inputs(memory, "samples", "positions", "table_starts", "block_tables"),
             VOCAB=logits.width,
             CHUNK=min(4096, max(16, next_power_of_2(logits.width) // 4)),
