@@ -17,9 +17,9 @@ class Rope:
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
-    def table(self, num_positions: int) -> torch.Tensor:
+    def table(self, end: int, start: int = 0) -> torch.Tensor:
         """[position, width]: each pair's cosine, then each pair's sine."""
-        angles = torch.arange(num_positions, dtype=torch.float32).outer(self.frequencies)
+        angles = torch.arange(start, end, dtype=torch.float32).outer(self.frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.magnitude)
 
     def pairs(self) -> tuple[slice, slice]:

@@ -103,6 +103,7 @@ class CpuBackend:
 
     def launch(self, batch: Batch) -> Callable[[], Result]:
         self.arrays.make_copies(batch)
+        self.lowering.rotations.cover(int(batch.positions.max()))
         self.steps[0] = self._step_of(batch).as_tuple()
         if self.attends_on_samples:
             samples = batch.of_samples()

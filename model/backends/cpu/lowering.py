@@ -49,6 +49,7 @@ from .kernels.tiles import STRIP
 from .memory import allocate
 from .outliers import attention_factors
 from .packing import PackedWeights, in_panels
+from .rotations import Rotations
 from .simd.codes import SLICE, SLICE_FLOATS
 from .simd.pointers import NULL, Pointer
 from .simd.target import LANES, LINE, TILE_ROWS
@@ -102,7 +103,7 @@ class Lowering:
         self.tilings: dict[tuple[int, bool], Tiling] = {}  # by the size of group, and whether it is for samples
         self.padded = cache(padded)  # so that the layers which share a tensor share its copy
         self.query_growth = cache(lambda growth: Pointer.to(growth.factors(torch.arange(capacity.max_context))))
-        self.rotations = cache(lambda rope: padded(rope.table(capacity.max_context)))
+        self.rotations = Rotations(capacity.max_context)
 
         self.table = Table()
         for op in program.encoder:
@@ -290,8 +291,9 @@ class Lowering:
         spec = op.spec
         factors = self.attention_factors.get(op)
         rope = RopeTable(Matrix(), width=0, interleaved=False)
-        if spec.rope:
-            rope = RopeTable(Matrix(self.rotations(spec.rope), spec.rope.width), spec.rope.width, spec.rope.interleaved)
+        if spec.rope and spec.rope.width:
+            rotations = Matrix(self.rotations.table_of(spec.rope), spec.rope.width)
+            rope = RopeTable(rotations, spec.rope.width, spec.rope.interleaved)
         return StoreOp(
             queries=self._matrix(op.queries),
             keys=self._matrix(op.keys),
