@@ -133,7 +133,7 @@ class Qwen35Moe(Qwen3Next):
         self.config |= {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None}
 
 
-def gathered(count: int, *widths: int) -> torch.Tensor:
+def gathered(count: int, *widths: int) -> list[int]:
     """For `count` groups of outputs that each have parts of these widths: an order that brings like parts together."""
     parts = torch.arange(count * sum(widths)).view(count, -1).split(list(widths), dim=1)
-    return torch.cat([part.flatten() for part in parts])
+    return torch.cat([part.flatten() for part in parts]).tolist()

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,10 +52,12 @@ class Quantized(NamedTuple):
         moved = [None if tensor is None else tensor.to(device) for tensor in optional]
         return Quantized(self.format, self.codes.to(device), self.scales.to(device), *moved)
 
-    def rows(self, indices: Tensor) -> Quantized:
-        optional = self.multipliers, self.offsets, self.offset_multipliers
-        picked = [None if tensor is None else tensor[indices] for tensor in optional]
-        return Quantized(self.format, self.codes[indices], self.scales[indices], *picked)
+    @staticmethod
+    def join(pieces: list[Quantized]) -> Quantized:
+        """Their rows, one piece after another."""
+        fields = zip(*(piece[1:] for piece in pieces), strict=True)
+        tensors: list[Any] = [None if field[0] is None else torch.cat(field) for field in fields]
+        return Quantized(pieces[0].format, *tensors)
 
     def levels(self) -> Tensor:
         """uint8 [row, depth]"""

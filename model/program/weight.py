@@ -64,19 +64,17 @@ class Weight:
         """The same, passed through `change` as it is read. The shape must stay, and it is no longer quantized."""
         return replace(self, read=lambda: change(self.read()), parts=(), input_order=None)
 
-    def outputs(self, indices: torch.Tensor) -> Weight:
-        """Some of its outputs, in any order. If it is quantized in one format, so are they."""
-        picked = replace(self, width=len(indices), read=lambda: self.read()[indices])
+    def outputs(self, indices: list[int]) -> Weight:
+        """Some of its outputs, in any order. If it is quantized in one format, so are they, and only they are read."""
         if len(self.parts) != 1:
-            return replace(picked, parts=(), input_order=None)
+            return Weight(len(indices), self.depth, self.dtype, lambda: self.read()[indices])
         [part] = self.parts
 
         def read(start: int, end: int) -> Quantized:
-            wanted = indices[start:end]
-            first = int(wanted.min())
-            return part.read(first, int(wanted.max()) + 1).rows(wanted - first)
+            return Quantized.join([part.read(run.start, run.stop) for run in runs_in(indices[start:end])])
 
-        return replace(picked, parts=(QuantizedPart(part.format, len(indices), read),))
+        picked = QuantizedPart(part.format, len(indices), read)
+        return Weight.quantized(picked, self.depth, self.dtype, self.input_order)
 
     def in_plain_order(self) -> Weight:
         """For an op that cannot reorder its inputs. If they would need it, this is no longer quantized."""
@@ -89,6 +87,15 @@ class Weight:
             if max(-least, most) > torch.finfo(dtype).max:
                 raise StartupError("a weight is too large for float16: use --dtype float32")
         return tensor.to(dtype)
+
+
+def runs_in(indices: list[int]) -> list[range]:
+    """Of numbers that count up by one."""
+    runs: list[range] = []
+    for index in indices:
+        start = runs.pop().start if runs and runs[-1].stop == index else index
+        runs.append(range(start, index + 1))
+    return runs
 
 
 def read_by_rows(rows: Callable[[int, int], torch.Tensor], width: int, depth: int) -> torch.Tensor:

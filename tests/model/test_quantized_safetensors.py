@@ -204,6 +204,16 @@ def test_a_model_matches_transformers_on_the_same_values(tmp_path, name, quantiz
     assert_matches(folder, oracle(plain))
 
 
+@pytest.mark.parametrize("quantizer", [Awq(), Gptq(desc_act=True)])
+def test_outputs_in_another_order_stay_quantized(tmp_path, quantizer):
+    one_matrix(tmp_path, quantizer)
+    weight = weight_in(tmp_path)
+    indices = [9, 10, 11, 3, 3, 4, weight.width - 1, 0]
+    picked = weight.outputs(indices)
+    assert [part.format for part in picked.parts] == [weight.parts[0].format]
+    assert torch.equal(picked.read(), weight.read()[indices])
+
+
 def test_a_quantized_head_that_differs_from_the_embeddings_is_not_tied(tmp_path):
     folder, plain = quantized("llama2", tmp_path, Gptq(), "lm_head")
     assert_matches(edited(folder, tmp_path / "tied", tie_word_embeddings=True), oracle(plain))

@@ -122,7 +122,8 @@ def size_of(place: PackedWeight) -> int:
 def in_panels(weight: torch.Tensor, gated: bool) -> torch.Tensor:
     """[width, depth] -> [panel, LANES, depth], padded with zeros to whole strips. A gate's panels take every other."""
     if not gated:
-        return F.pad(weight, (0, 0, 0, -len(weight) % STRIP)).unflatten(0, (-1, LANES))
+        missing = -len(weight) % STRIP  # even padding with none would copy, and a table may take gigabytes
+        return (F.pad(weight, (0, 0, 0, missing)) if missing else weight).unflatten(0, (-1, LANES))
     halves = weight.unflatten(0, (2, -1))
     padded = F.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
     return padded.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 1)

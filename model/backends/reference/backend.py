@@ -160,7 +160,10 @@ class ReferenceBackend:
     def _embed(self, op: Embed, batch: Batch) -> Tensor:
         tokens = torch.tensor(batch.tokens, dtype=torch.int32, device=self.device)
         self.cache.history[slots_of(batch, slice(None), batch.positions)] = tokens
-        x = self.weights[op.tokens][tokens] if self.weights else self._converted(op.tokens.read()[batch.tokens])
+        if self.weights:
+            x = self.weights[op.tokens][tokens]
+        else:
+            x = self._converted(op.tokens.outputs(batch.tokens.tolist()).read())
         return x if op.positions is None else x + op.positions[batch.positions].to(x)
 
     def _linear(self, op: Linear) -> Tensor:
