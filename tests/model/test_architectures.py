@@ -124,6 +124,26 @@ def test_experts_that_are_stored_transposed_as_qwen3_vls_are_published(tmp_path)
     np.testing.assert_allclose(found, oracle_logprobs(model, prompt), atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "dropped", "older"),
+    [
+        ("gemma4", "per_layer_config", {"global_head_dim": 40}),
+        ("lfm2", "layer_types", {"full_attn_idxs": [1], "block_ff_dim": 100, "intermediate_size": 7}),
+        ("qwen3-next", "layer_types", {"full_attention_interval": 2}),
+    ],
+)
+def test_the_published_spelling_of_layers_means_the_same(tmp_path, name, dropped, older):
+    folders = edited(tiny(name), tmp_path, [dropped], **older), tiny(name)
+    found, expected = (prompt_logprobs(load(each, "reference"), random_tokens(30)) for each in folders)
+    assert (found == expected).all()
+
+
+def test_rope_is_right_past_the_positions_that_are_filled_in_at_once(tmp_path):
+    folder, prompt = edited(tiny("gemma4"), tmp_path, max_position_embeddings=4096), random_tokens(2100)
+    found = prompt_logprobs(load(folder, dtype="float32"), prompt)
+    np.testing.assert_allclose(found, oracle_logprobs(oracle(folder), prompt), atol=1e-3)
+
+
 def test_the_older_spelling_of_rope_means_the_same(tmp_path):
     scaling = dict(TINY["llama3"][1]["rope_parameters"])
     old = edited(
@@ -146,6 +166,11 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path):
         ("phi4-mini", {"rope_parameters": LONGROPE | {"short_factor": [1.0]}}, "short_factor"),
         ("llama2", {"quantization_config": {"bits": 4}}, "quantized"),
         ("mistral3-vision", {"text_config": {"model_type": "gemma2"}}, "not supported inside"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size in per_layer_config"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "no keys to share"),
+        ("qwen3.5", {"layer_types": 3 * ["sliding_attention"]}, "in layer_types"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "cannot share"),
         ("llama2", {"hidden_size": None}, "config.json"),
     ],
 )

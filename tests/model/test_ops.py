@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from redpoll.model.backends import create_backend
-from redpoll.model.batch import SAMPLING, Batch
+from redpoll.model.batch import NO_STATE, SAMPLING, Batch, StateSlots
 from redpoll.model.options import BackendOptions
 from redpoll.model.program.builder import ProgramBuilder
-from redpoll.model.program.ops import Activation, AttentionSpec, Norm
+from redpoll.model.program.ops import Activation, AttentionSpec, DeltaSpec, Norm
 from redpoll.model.program.optimize import optimize
 from redpoll.model.program.rope import Rope
 from redpoll.model.program.weight import Weight
@@ -75,6 +75,7 @@ def run(program, backend, dtype, sample_rows):
         biases={},
         masks={},
         encodes=True,
+        states=StateSlots(np.arange(3, dtype=np.int32), np.full(sum(LENGTHS), NO_STATE, np.int32)),
     )
     if any(getattr(op, "over_input", False) for op in program.ops):
         batch.input_lengths = np.repeat(np.array(LENGTHS, np.int32), LENGTHS)
@@ -184,6 +185,52 @@ def test_experts(check, renormalized, has_addend):
     check(rows, write, y + x if has_addend else y, ["Elementwise", "Experts"])
 
 
+@pytest.mark.parametrize("renormalized", [False, True])
+def test_experts_that_are_chosen_by_biased_sigmoids_and_scaled(check, renormalized):
+    def write(rows):
+        scores, x = rows.split(5, WIDTH)
+        weights = [list(map(weight_of, each)) for each in (ups, downs)]
+        settings = {"choice_biases": biases, "expert_scales": scales, "activation": Activation.RELU}
+        return x.experts(scores, *weights, top_k=2, renormalized=renormalized, **settings)
+
+    rows, ups, downs = random_rows(5 + WIDTH), torch.randn(5, 80, WIDTH) / 8, torch.randn(5, WIDTH, 40) / 6
+    biases, scales = torch.randn(5) / 4, torch.randn(5)
+    x, shares = rows[:, 5:], rows[:, :5].sigmoid()
+    shares *= shares + biases >= (shares + biases).topk(2).values[:, 1:]
+    shares /= shares.sum(1, keepdim=True) if renormalized else 1
+    gate, up = (x @ ups.mT).chunk(2, dim=2)
+    check(rows, write, ((shares * scales).T[..., None] * ((gate.relu() * up) @ downs.mT)).sum(0), None)
+
+
+@pytest.mark.parametrize(("num_taps", "width"), [(1, 5), (4, 600), (18, WIDTH)])
+def test_convolve(check, num_taps, width):
+    x, taps, bias = random_rows(width), torch.randn(num_taps, width), torch.randn(width)
+    padded = [F.pad(rows.T, (num_taps - 1, 0)) for rows in x.split(LENGTHS)]
+    expected = torch.cat([F.conv1d(rows, taps.T[:, None], bias, groups=width).T for rows in padded])
+    check(x, lambda rows: rows.convolve(taps, bias, Activation.SILU), F.silu(expected), ["Convolve"])
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_delta_rule(check, is_tiled):
+    """Against the rule's other form, in which each row multiplies the state by a matrix."""
+    rates = torch.tensor([0.01, 0.2, 1.0, 300.0])
+    spec = DeltaSpec(2, 4, 21, 35, rates, torch.tensor([3.0, 0.0, -8.0, 1.0]), random_norm(35), is_tiled)
+    widths = [42, 42, 140, 140, 4, 4]
+    x = random_rows(sum(widths))
+    queries, keys, values, gates, strengths, intervals = x.split(widths, dim=1)
+    key_heads = [0, 1, 0, 1] if is_tiled else [0, 0, 1, 1]
+    queries, keys = (F.normalize(each.view(-1, 2, 21, 1), dim=2)[:, key_heads] for each in (queries, keys))
+    strengths = strengths.sigmoid()[..., None, None]
+    decays = (-rates * F.softplus(intervals + spec.interval_biases)).exp()[..., None, None]
+    transitions = decays * (torch.eye(21) - strengths * keys @ keys.mT)
+    additions = strengths * keys @ values.view(-1, 4, 1, 35)
+    states = []
+    for position, transition, addition in zip(POSITIONS, transitions, additions, strict=True):
+        states.append(transition @ states[-1] + addition if position else addition)
+    expected = normed(queries.mT @ torch.stack(states) / 21**0.5, spec.norm).flatten(1) * F.silu(gates)
+    check(x, lambda rows: rows.builder.delta_rule(*rows.split(*widths), spec), expected, ["DeltaRule"])
+
+
 @pytest.mark.parametrize("mean", [False, True])
 def test_pool(check, mean):
     x = random_rows()
@@ -208,6 +255,7 @@ def attended(x, spec, over_input=False):
     queries, keys, values = (part.unflatten(1, (-1, spec.head_size)) for part in parts)
     queries = rotated(normed(queries, spec.query_norm), spec.rope)
     keys = rotated(normed(keys, spec.key_norm), spec.rope)
+    values = normed(values, spec.value_norm)
     keys, values = (each.repeat_interleave(spec.group_size, dim=1) for each in (keys, values))
     scores, distances = torch.einsum("qhd,khd->hqk", queries, keys), POSITIONS[:, None] - POSITIONS
     if spec.position_bias is not None:
@@ -241,8 +289,9 @@ PLAIN = AttentionSpec(num_heads=3, num_kv_heads=1, head_size=44, scale=0.3)
         lambda: {"rope": Rope(torch.rand(22), interleaved=True), "key_norm": random_norm(44, centered=True)},
         lambda: {"rope": Rope(torch.rand(3), interleaved=True), "query_norm": random_norm(3, 44, centered=True)},
         lambda: {"num_kv_heads": 3, "key_norm": random_norm(3, 44)},
+        lambda: {"value_norm": random_norm(44)},
     ],
-    ids=["rope", "partial", "interleaved", "a norm for each query head", "a norm for each key head"],
+    ids=["rope", "partial", "interleaved", "a norm for each query head", "a norm for each key head", "normed values"],
 )
 def test_store(check, settings):
     def write(rows):
@@ -269,6 +318,21 @@ def test_attend_over_an_input(check):
     x = random_rows(qkv_width(PLAIN))
     expected = attended(x, PLAIN, over_input=True)[1]
     check(x, lambda rows: rows.builder.encoder_attention(*qkv_of(rows, PLAIN), PLAIN), expected, ["Store", "Attend"])
+
+
+@pytest.mark.parametrize("sample_rows", [SAMPLED, [0, 1, 2, 36, 37, 38], list(range(44))], ids=["few", "runs", "all"])
+def test_a_layer_that_shares_a_cache_is_computed_for_the_sampled_rows_alone(check, sample_rows):
+    def write(rows):
+        first = rows.builder.attention(*qkv_of(rows, spec), spec)
+        return rows.builder.shared_attention(first, spec, layer=0)
+
+    spec = replace(PLAIN, window=9, rope=Rope(torch.rand(22)))
+    x = random_rows(qkv_width(spec))
+    with_new_queries = torch.cat([attended(x, spec)[1], x[:, spec.query_width :]], dim=1)
+    check(x, write, attended(with_new_queries, spec)[1], 2 * ["Store", "Attend"], sample_rows)
+    builder = ProgramBuilder()
+    program = optimize(builder.finish(write(builder.embed(weight_of(x))).select(), max_positions=64))
+    assert [op.out.selected for op in program.attentions] == [False, True]
 
 
 def test_layers_may_differ_in_their_heads(check):

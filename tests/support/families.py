@@ -27,6 +27,11 @@ REASONING = """{{ bos_token }}{{ (messages | selectattr('role', 'eq', 'system') 
   {%- if m.role == 'user' %}<｜User｜>{{ m.content }}
   {%- else %}<｜Assistant｜>{{ m.reasoning_content }}{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endif %}
 {%- endfor %}<｜Assistant｜>{{ note | tojson if note is defined }}"""
+# It opens the thoughts for the model, and leaves them out of past turns.
+OPENS_THOUGHTS = """{%- for m in messages %}
+  {%- if m.role == 'assistant' %}<｜Assistant｜>{{ m.content }}{{ eos_token }}
+  {%- else %}<｜User｜>{{ m.content }}{% endif %}
+{%- endfor %}{% if add_generation_prompt %}<｜Assistant｜><think>{{ '\\n' }}{% endif %}"""
 NO_SYSTEM = """{%- for m in messages %}
   {%- if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('No such role here') }}{% endif %}
   {{- m.role }}: {{ m.content }}{{ eos_token }}
@@ -61,11 +66,11 @@ def byte_level():
     return library
 
 
-def chat_model(name, library, template, files=()):
+def chat_model(name, library, template, files=(), family="llama2"):
     """The folder of a tiny model with this tokenizer. `files` maps more names to their text or JSON."""
     folder = Path(scratch().name) / name
     shutil.rmtree(folder, ignore_errors=True)
-    edited(tiny("llama2"), folder, max_position_embeddings=2048)
+    edited(tiny(family), folder, max_position_embeddings=2048)
     library.save(str(folder / "tokenizer.json"))
     usual = {"tokenizer_config.json": {"bos_token": "<s>", "eos_token": "</s>"}, "chat_template.jinja": template}
     for path, content in (usual | dict(files)).items():
