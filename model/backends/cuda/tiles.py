@@ -123,7 +123,7 @@ class Tiling:
 
     def planner(self, specs: list[AttentionSpec], max_rows: int) -> TaskPlanner:
         """All layers share a step's tasks, so a tile has as many rows as suit them all."""
-        narrow_rows = min((max(SMALLEST // spec.group_size, 1) for spec in specs), default=1)
+        narrow_rows = min((max(self._least_queries(spec) // spec.group_size, 1) for spec in specs), default=1)
         wide_rows = min((max(self._most_queries(spec) // spec.group_size, 1) for spec in specs), default=1)
         return TaskPlanner(
             narrow_rows=narrow_rows,
@@ -136,7 +136,7 @@ class Tiling:
     def attention(self, spec: AttentionSpec, rows: int, item_size: int) -> AttentionTile:
         """Its keys must not depend on its rows, because their number decides the order of sums."""
         channels = channels_of(spec)
-        queries = max(SMALLEST, next_power_of_2(rows * spec.group_size))
+        queries = max(self._least_queries(spec), next_power_of_2(rows * spec.group_size))
         budget = int(SHARED_SHARE * self.card.shared_bytes)
         bytes_per_key = 2 * channels * item_size  # with its value
         keys = 64 if self.has_tensor_cores else SMALLEST
@@ -147,8 +147,13 @@ class Tiling:
         num_warps = 8 if queries > 64 or queries * channels * item_size >= 16 << 10 else 4
         return AttentionTile(queries, keys, channels, num_stages, num_warps)
 
+    def _least_queries(self, spec: AttentionSpec) -> int:
+        return min(SMALLEST, self._most_queries(spec))
+
     def _most_queries(self, spec: AttentionSpec) -> int:
         """In a tile. Each has two rows of sums in registers: its split's, and those merged so far."""
+        if not self.has_tensor_cores and channels_of(spec) > 256:
+            return SMALLEST // 2  # or they would not fit in a T4's shared memory beside the keys
         if not self.has_tensor_cores:
             return 2 * SMALLEST if channels_of(spec) <= 64 else SMALLEST
         if channels_of(spec) > 128:
