@@ -15,6 +15,7 @@ from .cache import CacheLayout
 from .resources import bytes_of_weights, check_weights_fit
 
 LARGEST_SHARE = 0.75  # of the memory that the weights leave, for one context: buffers and requests need some too
+KEPT_BUSY = 0.5  # of the usual window blocks and states, however long the model's own context is
 LEAST_STATES = 8
 # There is a further state for as many tokens as have keys and values of its size, within these bounds.
 LEAST_TOKENS_PER_STATE = 16
@@ -38,7 +39,6 @@ class Sizes:
 
     layout: CacheLayout
     max_rows: int
-    max_samples: int
     state_budget: float  # bytes
 
     @property
@@ -65,8 +65,7 @@ class Sizes:
             return 0
         for_a_window = ceil_div(layout.window, layout.block_size) + 3  # its ends are ragged, and one more is kept
         for_two_steps = ceil_div(2 * self.max_rows, layout.block_size)  # one may be in flight
-        useful = 2 * self.max_samples * for_a_window
-        return min(num_blocks, max(min(busy, useful), for_a_window + for_two_steps))
+        return min(num_blocks, max(busy, for_a_window + for_two_steps))
 
     def num_states(self, busy: int) -> int:
         if not self.state_bytes:
@@ -99,11 +98,11 @@ def plan_capacity(
     weight_bytes = bytes_of_weights(program, options, item_size) + options.later_bytes
     room = free_bytes - weight_bytes
     own_room = room / (1 + options.num_later_models)
-    sizes = Sizes(layout, max_rows, min(max_samples, max_rows), state_budget=own_room * cache_share)
+    sizes = Sizes(layout, max_rows, state_budget=own_room * cache_share)
     check_weights_fit(weight_bytes + sizes.total(1, busy=0), free_bytes, program, options)
 
-    def most_blocks(limit: int, budget: float) -> int:
-        return max(largest(limit, lambda count: sizes.total(count, busy=0), budget), 1)
+    def most_blocks(limit: int, budget: float, busy: int = 0) -> int:
+        return max(largest(limit, lambda count: sizes.total(count, busy), budget), 1)
 
     block_size = layout.block_size
     blocks_in_context = ceil_div(context, block_size)
@@ -116,7 +115,10 @@ def plan_capacity(
     else:
         useful = options.cache_cap // block_size if options.cache_cap else 2 * max_samples * blocks_in_context
         usual = largest(useful, lambda count: sizes.total(count, busy=count), own_room * cache_share)
-        num_blocks = max(usual, most_blocks(blocks_in_context, room if options.max_context else largest_budget))
+        if options.max_context:
+            num_blocks = max(usual, most_blocks(blocks_in_context, room))
+        else:  # a context that nobody asked for may not crowd out short sequences
+            num_blocks = max(usual, most_blocks(blocks_in_context, largest_budget, busy=int(KEPT_BUSY * usual)))
     busy = largest(usual, lambda count: sizes.total(num_blocks, busy=count), largest_budget)
 
     if num_blocks < blocks_in_context:

@@ -152,12 +152,17 @@ class Scheduler:
             if not self._can_join(plan, sequence):
                 return None
 
+            if sequence.awaited and is_restoring(sequence.awaited):  # a search would only find the same again
+                deferred_groups.add(sequence.group)
+                continue
+
             # The row before its first sample must be computed, for its logits.
             prefix = self.pool.find_prefix(sequence, max_length=sequence.next_sample_position - 1)
             work = upcoming_work(sequence, prefix.num_matched)
             could_reuse_work = prefix.num_matched + TOKENS_WORTH_WAITING_FOR < sequence.next_sample_position
             is_under_way = work in work_under_way and could_reuse_work and not plan.encodes
-            if is_under_way or self._is_being_restored(sequence, prefix):
+            sequence.awaited = self._restorer_of(sequence, prefix)
+            if is_under_way or sequence.awaited:
                 deferred_groups.add(sequence.group)
                 continue
 
@@ -168,18 +173,17 @@ class Scheduler:
             num_blocks_taken += len(sequence.block_table)
         return None
 
-    def _is_being_restored(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
-        """Whether another is computing this one's tokens again, and will leave the window or state that it lacks."""
+    def _restorer_of(self, sequence: Sequence, prefix: CachedPrefix) -> Sequence | None:
+        """One that is computing this one's tokens again, and will leave the window or state that it lacks."""
         least_gain = prefix.length + TOKENS_WORTH_WAITING_FOR
         if prefix.num_matched <= least_gain:
-            return False
+            return None
         for other in self.running:
-            fork = other.fork_position
-            if least_gain < fork <= prefix.num_matched and other.num_published_tokens <= fork:
-                start = fork - TOKENS_WORTH_WAITING_FOR
+            if least_gain < other.fork_position <= prefix.num_matched and is_restoring(other):
+                start = other.fork_position - TOKENS_WORTH_WAITING_FOR
                 if upcoming_work(other, start) == upcoming_work(sequence, start):
-                    return True
-        return False
+                    return other
+        return None
 
     def _next_waiting(self, skipped_groups: set[int]) -> Sequence | None:
         """The first in the queue of the group with the fewest running sequences; of the oldest such group."""
@@ -214,6 +218,11 @@ class Scheduler:
         queue.remove(sequence)
         if not queue:
             del self.waiting[sequence.group]
+
+
+def is_restoring(sequence: Sequence) -> bool:
+    """Whether it runs, and has yet to pass the tokens that the cache had for its full layers alone."""
+    return bool(sequence.block_table) and sequence.num_published_tokens <= sequence.fork_position
 
 
 def upcoming_work(sequence: Sequence, start: int) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ class PendingSnapshot(NamedTuple):
 
     position: int
     slot: int
-    worth: int
+    worth: float
 
 
 class Sequence:
@@ -50,6 +50,7 @@ class Sequence:
         self.num_published_tokens = 0  # that other sequences can find there
         self.saved_search: SavedSearch | None = None
         self.fork_position = 0  # where it parts from all that the cache had when it was admitted
+        self.awaited: Sequence | None = None  # while it waits: the one that is restoring its prefix
 
         # For sliding layers
         self.window_table = array("i")  # as `block_table`, but it reaches only as far as the next step

@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from redpoll.model.architectures.build import build_program
+from redpoll.model.backends.capacity import LEAST_STATES
 from redpoll.model.backends.cuda.backend import choose_capacity
 from redpoll.model.batch import Capacity, Result
 from redpoll.model.checkpoint.reader import RandomCheckpoint
 from redpoll.model.options import BackendOptions
+from redpoll.server.engine import scheduler
 from redpoll.server.engine.cache import windows
 from redpoll.server.engine.engine import Engine
 from redpoll.server.engine.protocol import Request
@@ -110,7 +112,53 @@ def test_snapshots_stay_within_their_slots_and_the_costly_ones_last():
         num_cached(engine, text(12, seed))
     levels = engine.scheduler.pool.levels()
     assert levels["snapshot_bytes"] == levels["snapshot_bytes_limit"] == 12_000
-    assert num_cached(engine, document) >= 512
+    assert num_cached(engine, document) == 599
+
+
+def test_long_chats_that_take_turns_on_few_slots_keep_their_history():
+    engine = engine_with(**SIZES, num_states=12, snapshot_interval=64)
+    histories = [[10 + chat, *text(900, chat)] for chat in range(2)]
+    for turn in range(6):
+        for history in histories:
+            found = num_cached(engine, [*history, 20, 21], max_tokens=20)
+            assert not turn or found >= len(history) - 80 - 8
+            history += text(80, turn)
+
+
+def test_more_choices_than_slots_compute_their_prompt_once():
+    engine = engine_with(**SIZES, num_states=8, snapshot_interval=256)
+    run(engine, [Request(index, text(700), 10, group=0) for index in range(24)])
+    assert engine.backend.num_rows == 699 + 24 * 10
+
+
+def test_a_newcomer_leaves_the_state_of_the_sequence_that_it_preempts():
+    engine = engine_with(**SIZES, num_states=8, snapshot_interval=256)
+    for index in range(6):
+        engine.add(Request(index, [10 + index] * 300, 200, group=0))
+    for _ in range(60):
+        engine.step()
+    run(engine, [Request(9, [20] * 10, 5)])
+    assert engine.scheduler.num_preemptions == 1
+    assert engine.backend.num_rows == 6 * 499 + 14
+
+
+def test_those_who_wait_for_a_restored_prefix_hold_up_nobody(engine, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ADMISSION_BLOCKS", 100)
+    if engine.scheduler.pool.states:
+        engine.scheduler.pool.states.interval = 2000
+    document = text(1500)
+    num_cached(engine, document + [9] * 200)
+    for index in range(8):
+        engine.add(Request(index, document + [10 + index] * 5, 1))
+    engine.add(Request(8, [30] * 10, 1))
+    assert 8 in [update.id for _ in range(14) for update in engine.step()]
+
+
+def test_a_window_that_one_prompt_kept_outlasts_the_next_that_passes_it(engine):
+    document = text(800)
+    for index, length in enumerate([800, 500, 530]):
+        num_cached(engine, document[:length] + [10 + index] * 300)
+    assert num_cached(engine, document[:500] + [20] * 300) >= 496
 
 
 def test_drafts_leave_room_for_the_snapshots():
@@ -150,9 +198,22 @@ def bytes_of(capacity):
 
 
 def test_a_long_context_fits_where_full_layers_would_not():
-    capacity = capacity_of(GEMMA3_4B, free_gigabytes=13)
+    capacity = capacity_of(GEMMA3_4B, free_gigabytes=13, max_context=131_072)
     assert capacity.max_context == 131_072
     assert bytes_of(capacity) < 131_072 // 16 * (capacity.block_bytes + capacity.window_block_bytes) / 3
+
+
+def test_a_context_that_nobody_asked_for_leaves_room_for_short_sequences():
+    capacity = capacity_of(GEMMA3_4B, free_gigabytes=13)
+    as_full_layers = bytes_of(capacity) / (capacity.block_bytes + capacity.window_block_bytes)
+    assert capacity.num_window_blocks > 0.49 * as_full_layers
+    assert capacity.num_blocks > 2 * as_full_layers
+    assert capacity_of(QWEN35_9B, free_gigabytes=24).num_states > 3 * LEAST_STATES
+
+
+def test_a_small_window_keeps_as_many_chats_as_full_layers_would():
+    capacity = capacity_of(GEMMA3_4B | {"sliding_window": 128}, free_gigabytes=72)
+    assert capacity.num_window_blocks == capacity.num_blocks
 
 
 def test_a_window_that_covers_the_context_needs_no_blocks_of_its_own():

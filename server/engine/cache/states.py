@@ -14,11 +14,18 @@ from ..plan import Chunk, Plan
 from ..sequence import PendingSnapshot, Sequence
 from .tree import Block
 
-# How far before a prompt's end: for the same prompt again, for a next turn whose template drops the opening of the
-# thoughts, and for a prompt that differs in its last words.
-DISTANCES_FROM_END = (1, 8, 64)
+# A snapshot's weight is how likely it is to be wanted, beside one at a fork or at the end of a reply.
+WEIGHTS_BY_DISTANCE = {  # from a prompt's end
+    1: 1.0,  # for the same prompt again
+    8: 1.0,  # for a next turn whose template drops the opening of the thoughts
+    64: 0.25,  # for a prompt that differs in its last words
+}
+INTERVAL_WEIGHT = 1 / 16
 LEAST_FORK_GAIN = 16  # tokens
-SHARE_FOR_GUESSES = 0.25  # of the slots; drafts must not push the snapshots out
+# Of the slots, so that some are always left for snapshots.
+SHARE_FOR_SEQUENCES = 0.75  # with their drafts
+SHARE_FOR_GUESSES = 0.25
+TICK = 1e-3  # of the clock, at each use, so that the older of two equals goes first
 
 Tail = tuple[int, ...]
 ParentOf = Callable[[int], Block]  # of a sequence's block, by its index
@@ -27,13 +34,13 @@ ParentOf = Callable[[int], Block]  # of a sequence's block, by its index
 class Snapshot(NamedTuple):
     parent: Block
     tail: Tail
-    worth: int  # the tokens since the one before it
+    worth: float
 
 
 class StatePool:
     """Each slot that has been used is held by a sequence, a snapshot, or free.
 
-    Snapshots are evicted by GreedyDual (Young, 1994): the more tokens one saves, the longer it outlasts its last use.
+    Snapshots are evicted by GreedyDual (Young, 1994): the more one is worth, the longer it outlasts its last use.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -45,7 +52,8 @@ class StatePool:
         self.snapshots: dict[int, Snapshot] = {}  # by slot
         self.by_parent: dict[Block, dict[Tail, int]] = {}
         self.priorities = np.full(self.num_slots, np.inf)  # of the snapshots; the least goes first
-        self.last_evicted_priority = 0.0
+        self.clock = 0.0  # the priority of the last one evicted
+        self.num_sequences = 0
         self.num_guesses = 0  # slots that sequences hold besides one each, and their pending snapshots
 
     @property
@@ -54,7 +62,7 @@ class StatePool:
 
     @property
     def has_room(self) -> bool:
-        return self.num_held < self.num_slots
+        return self.num_sequences < SHARE_FOR_SEQUENCES * self.num_slots and self.num_held < self.num_slots
 
     # A sequence's start and end
 
@@ -64,21 +72,22 @@ class StatePool:
             if tails := self.by_parent.get(parents[index]):
                 start = index * self.block_size
                 for end in range(min(length, start + self.block_size - 1), start - 1, -1):
-                    if tuple(sequence.tokens[start:end]) in tails:
+                    if (slot := tails.get(tuple(sequence.tokens[start:end]))) is not None:
+                        self._refresh(slot)  # the sequence may have to wait for room
                         return end
         return 0
 
     def admit(self, sequence: Sequence, parent: Block, plan: Plan) -> None:
         position = sequence.num_computed_tokens
         source = self.by_parent[parent][self._tail(sequence, position)] if position else None
-        if source is not None:
-            self._refresh(source)
         slot = self._take()
         assert slot is not None
         if source is not None and source != slot:
             plan.state_copies.append((source, slot))
+            self._refresh(source)
         sequence.states[position] = slot
         sequence.last_snapshot_position = position
+        self.num_sequences += 1
 
     def publish(self, sequence: Sequence, parent_of: ParentOf) -> None:
         pending = sequence.pending_snapshots
@@ -99,8 +108,9 @@ class StatePool:
         position = sequence.num_computed_tokens
         self._keep_between(sequence, position, position)
         slot = sequence.states.pop(position)
+        self.num_sequences -= 1
         if position > sequence.last_snapshot_position:
-            self._note_snapshot(sequence, position, slot)
+            sequence.pending_snapshots.append(PendingSnapshot(position, slot, worth=min(position, self.interval)))
         else:
             self.free.append(slot)
         self.publish(sequence, parent_of)
@@ -131,18 +141,14 @@ class StatePool:
             own = sequence.states.pop(start)
             sequence.states[certain_end] = own
             yield certain_end, own
-            while (position := max(self._next_snapshot_position(sequence), start)) < certain_end:
-                slot = self._take()
-                if slot is None:
-                    break
-                self._note_snapshot(sequence, position, slot)
+            for position, slot in self._new_snapshots(sequence, start, certain_end):
                 if position == start:  # the row before it is past
                     plan.state_copies.append((own, slot))
                 else:
                     yield position, slot
 
         for position in range(max(start, certain_end) + 1, chunk.end + len(chunk.draft or ()) + 1):
-            slot = self._take() if self.num_guesses < SHARE_FOR_GUESSES * self.num_slots else None
+            slot = self._take() if self._has_room_for_a_guess() else None
             if slot is None:
                 chunk.draft = chunk.draft and chunk.draft[: max(position - 1 - chunk.end, 0)]
                 return
@@ -150,20 +156,34 @@ class StatePool:
             sequence.states[position] = slot
             yield position, slot
 
-    def _next_snapshot_position(self, sequence: Sequence) -> int:
-        last = sequence.last_snapshot_position
-        wanted = last + self.interval
-        if last + LEAST_FORK_GAIN <= sequence.fork_position < wanted:
-            wanted = sequence.fork_position
-        for distance in DISTANCES_FROM_END:
-            if last < sequence.num_prompt_tokens - distance < wanted:
-                wanted = sequence.num_prompt_tokens - distance
-        return wanted
+    def _has_room_for_a_guess(self) -> bool:
+        for_guesses = min(SHARE_FOR_GUESSES * self.num_slots, SHARE_FOR_SEQUENCES * self.num_slots - self.num_sequences)
+        return self.num_guesses < for_guesses
 
-    def _note_snapshot(self, sequence: Sequence, position: int, slot: int) -> None:
-        worth = position - sequence.last_snapshot_position
-        sequence.pending_snapshots.append(PendingSnapshot(position, slot, worth))
-        sequence.last_snapshot_position = position
+    def _new_snapshots(self, sequence: Sequence, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Those that are due before `end` and get a slot: each one's position, and that slot."""
+        while True:
+            due, weight = self._next_snapshot(sequence)
+            position = max(due, start)
+            if position >= end:
+                return
+            sequence.last_snapshot_position = position
+            worth = weight * min(position, self.interval)
+            slot = self._take(worth)
+            if slot is not None:
+                sequence.pending_snapshots.append(PendingSnapshot(position, slot, worth))
+                yield position, slot
+
+    def _next_snapshot(self, sequence: Sequence) -> tuple[int, float]:
+        """Its position and its weight."""
+        last = sequence.last_snapshot_position
+        candidates = {last + self.interval: INTERVAL_WEIGHT}
+        for distance, weight in WEIGHTS_BY_DISTANCE.items():
+            if sequence.num_prompt_tokens - distance > last:
+                candidates[sequence.num_prompt_tokens - distance] = weight
+        if sequence.fork_position >= last + LEAST_FORK_GAIN:
+            candidates[sequence.fork_position] = 1
+        return min(candidates.items())
 
     def _keep_between(self, sequence: Sequence, first: int, last: int) -> None:
         """Free a sequence's states at other positions."""
@@ -173,19 +193,21 @@ class StatePool:
 
     # Slots
 
-    def _take(self) -> int | None:
-        """Eviction is the last resort."""
+    def _take(self, worth: float = np.inf) -> int | None:
+        """Eviction is the last resort, and never of a snapshot that would outlast one of this worth."""
         if not self.free and self.num_used < self.num_slots:
             self.free.append(self.num_used)
             self.num_used += 1
         elif not self.free and self.snapshots:
             slot = int(self.priorities.argmin())
-            self.last_evicted_priority = self.priorities[slot]
-            self._evict(slot)
+            if self.priorities[slot] <= self.clock + worth:
+                self.clock = max(self.clock, self.priorities[slot])
+                self._evict(slot)
         return self.free.pop() if self.free else None
 
     def _refresh(self, slot: int) -> None:
-        self.priorities[slot] = self.last_evicted_priority + self.snapshots[slot].worth
+        self.clock += TICK
+        self.priorities[slot] = self.clock + self.snapshots[slot].worth
 
     def _evict(self, slot: int) -> None:
         parent, tail, _ = self.snapshots.pop(slot)

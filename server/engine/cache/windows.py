@@ -29,6 +29,7 @@ class WindowPool:
         self.owners: dict[int, Block] = {}  # the same, the other way
         self.evictable: OrderedDict[int, None] = OrderedDict()  # the next to go is first
         self.free: list[int] = []
+        self.kept: set[int] = set()  # published ones that some sequence found worth keeping, whatever later ones find
 
     @property
     def num_held(self) -> int:
@@ -107,6 +108,7 @@ class WindowPool:
         if window_block is None:
             return
         del self.owners[window_block]
+        self.kept.discard(window_block)
         if window_block in self.evictable:
             del self.evictable[window_block]
             self.free.append(window_block)
@@ -129,6 +131,8 @@ class WindowPool:
         sequence.window_table.append(window_block)
 
     def _drop(self, window_block: int, keep: bool) -> None:
+        if keep and window_block in self.owners:
+            self.kept.add(window_block)
         self.ref_counts[window_block] -= 1
         if self.ref_counts[window_block] > 0:
             return
@@ -136,5 +140,5 @@ class WindowPool:
             self.free.append(window_block)
             return
         self.evictable[window_block] = None
-        if not keep:
+        if window_block not in self.kept:
             self.forget(self.owners[window_block])
