@@ -148,13 +148,13 @@ class StatePool:
                     yield position, slot
 
         for position in range(max(start, certain_end) + 1, chunk.end + len(chunk.draft or ()) + 1):
-            slot = self._take() if self._has_room_for_a_guess() else None
-            if slot is None:
+            for_guess = self._take() if self._has_room_for_a_guess() else None
+            if for_guess is None:
                 chunk.draft = chunk.draft and chunk.draft[: max(position - 1 - chunk.end, 0)]
                 return
             self.num_guesses += 1
-            sequence.states[position] = slot
-            yield position, slot
+            sequence.states[position] = for_guess
+            yield position, for_guess
 
     def _has_room_for_a_guess(self) -> bool:
         for_guesses = min(SHARE_FOR_GUESSES * self.num_slots, SHARE_FOR_SEQUENCES * self.num_slots - self.num_sequences)
