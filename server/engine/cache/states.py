@@ -52,7 +52,7 @@ class StatePool:
         self.snapshots: dict[int, Snapshot] = {}  # by slot
         self.by_parent: dict[Block, dict[Tail, int]] = {}
         self.priorities = np.full(self.num_slots, np.inf)  # of the snapshots; the least goes first
-        self.clock = 0.0  # the priority of the last one evicted
+        self.clock = 0.0  # it rises to the priority of each one evicted, and by a TICK at each use
         self.num_sequences = 0
         self.num_guesses = 0  # slots that sequences hold besides one each, and their pending snapshots
 
